@@ -1,0 +1,1 @@
+"""Measures warpproxy beside stock TCP on degraded links."""

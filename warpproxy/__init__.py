@@ -1,0 +1,1 @@
+"""A transparent TCP performance proxy that tells jitter from congestion."""

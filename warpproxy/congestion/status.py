@@ -1,0 +1,69 @@
+"""What the congestion control is told by the operator, and what it tells back."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from ipaddress import IPv4Network, IPv6Network
+
+
+class Verdict(StrEnum):
+    """Why a path's delay varies."""
+
+    CLEAR = "clear"
+    JITTER = "jitter"
+    CONGESTION = "congestion"
+    BOTH = "both"
+
+
+class Limiter(StrEnum):
+    """What keeps a path from carrying more."""
+
+    SENDER = "sender"
+    RECEIVER = "receiver"
+    CONGESTION = "congestion"
+    OPERATOR = "operator"
+
+
+@dataclass(frozen=True, slots=True)
+class PathLimit:
+    """An operator's limits for each peer in a network. The longest prefix applies."""
+
+    network: IPv4Network | IPv6Network
+    max_rate_bps: float | None = None
+    max_loss_ratio: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class PathStatus:
+    """One path as the classifier sees it now. A peer behind two bottlenecks has two paths."""
+
+    id: int
+    peer: str
+    flows: int
+    verdict: Verdict
+    confidence: float
+    state: str
+    limited_by: Limiter
+    rtt_us: float
+    base_rtt_us: float
+    queue_us: float
+    jitter_us: float
+    delivery_rate_bps: float
+    capacity_bps: float
+    pacing_rate_bps: float
+    window_bytes: int
+    loss_ratio: float
+    delivered_bytes: int
+    retransmitted_packets: int
+    idle_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class PathSample:
+    """One point of a path's recent history."""
+
+    age_s: float
+    verdict: Verdict
+    rtt_us: float
+    floor_us: float
+    base_rtt_us: float
+    delivery_rate_bps: float

@@ -1,0 +1,3 @@
+from warpproxy.cli import main
+
+main()

@@ -1,0 +1,60 @@
+"""Reads a TOML config as editors really save it."""
+
+import codecs
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from warpproxy.config.root import FORMAT_VERSION
+from warpproxy.errors import WarpproxyError
+
+MAX_FILE_BYTES = 1 << 20
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    """The file's tables, with keys in their canonical spelling."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise WarpproxyError(f"cannot read the config {path}: {error.strerror}") from None
+    if len(raw) > MAX_FILE_BYTES:
+        raise WarpproxyError(f"{path} is over the limit of 1 MiB: is it the right file?")
+    try:
+        table: dict[str, Any] = _canonical(tomllib.loads(_decode(raw)))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise WarpproxyError(f"{path}: line {line} is not UTF-8: save the file as UTF-8") from None
+    except RecursionError:
+        raise WarpproxyError(f"{path} is nested too deeply to be a config") from None
+    except ValueError as error:
+        raise WarpproxyError(f"{path} is not valid TOML: {error}") from None
+    version = table.get("version", FORMAT_VERSION)
+    if str(version) != str(FORMAT_VERSION):
+        raise WarpproxyError(
+            f"{path} has version {version!r}, and this warpproxy reads version {FORMAT_VERSION}: "
+            "correct the file or upgrade warpproxy"
+        )
+    return table
+
+
+def _decode(raw: bytes) -> str:
+    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+    if "\0" in text:
+        raise ValueError("it holds NUL bytes, so save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _canonical(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_canonical(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    table = {}
+    for spelling, item in value.items():
+        key = spelling.lower().replace("-", "_")
+        if key in table:
+            raise ValueError(f"{key!r} is set twice, in different spellings")
+        table[key] = _canonical(item)
+    return table

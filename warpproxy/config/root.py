@@ -1,0 +1,47 @@
+"""The top level of the config."""
+
+from collections import Counter
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from warpproxy.config.paths import PathConfig, Timestamps
+from warpproxy.config.relay import RelayConfig
+from warpproxy.config.section import Section
+from warpproxy.config.values import AnyCase, ForwardValue
+
+FORMAT_VERSION = 1
+MAX_FORWARDS = 1024
+MAX_PATHS = 4096
+
+
+class Config(Section):
+    """Every setting of a running proxy."""
+
+    restart_only = ("congestion", "observe_only")
+
+    version: int = FORMAT_VERSION
+    forward: tuple[ForwardValue, ...] = Field(default=(), max_length=MAX_FORWARDS)
+    congestion: Annotated[Literal["auto", "warp", "bbr", "cubic"], AnyCase] = "auto"
+    observe_only: bool = False
+    timestamps: Timestamps = "auto"
+    drain_timeout_s: float = Field(default=30, ge=0, le=86400)
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
+    path: tuple[PathConfig, ...] = Field(default=(), max_length=MAX_PATHS)
+    relay: RelayConfig = RelayConfig()
+
+    @property
+    def has_front_end(self) -> bool:
+        """Whether anything would bring the proxy a connection."""
+        return bool(self.forward)
+
+    @model_validator(mode="after")
+    def _refuse_repeats(self) -> Self:
+        for what, values in (
+            ("forward listens on", Counter(str(forward.listen) for forward in self.forward)),
+            ("[[path]] names", Counter(str(path.network) for path in self.path)),
+        ):
+            for value, count in values.items():
+                if count > 1:
+                    raise ValueError(f"more than one {what} {value}: keep one")
+        return self

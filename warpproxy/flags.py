@@ -1,0 +1,51 @@
+"""The settings that have a flag. Free of heavy imports, so that --help stays quick."""
+
+from typing import NamedTuple
+
+
+class Flag(NamedTuple):
+    """`--a-b` sets the dotted config `key`, and so does the variable WARPPROXY_A_B."""
+
+    name: str
+    key: str
+    #: None for a switch.
+    metavar: str | None
+    help: str
+    repeatable: bool = False
+
+
+FLAGS = (
+    Flag(
+        "--forward",
+        "forward",
+        "LISTEN_HOST:PORT=TARGET_HOST:PORT",
+        "Relay connections from a local port to a target.",
+        repeatable=True,
+    ),
+    Flag(
+        "--congestion",
+        "congestion",
+        "auto|warp|bbr|cubic",
+        "auto (the default) falls back where eBPF is not allowed; warp fails there.",
+    ),
+    Flag(
+        "--observe-only",
+        "observe_only",
+        None,
+        "Report verdicts and what warp would do, while a stock algorithm sends.",
+    ),
+    Flag(
+        "--timestamps",
+        "timestamps",
+        "auto|keep|strip",
+        "TCP timestamps on the proxy's own connections. Default: auto.",
+    ),
+    Flag("--workers", "relay.workers", "COUNT", "Relay threads. Default: one per core, up to 16."),
+    Flag(
+        "--drain-timeout",
+        "drain_timeout_s",
+        "SECONDS",
+        "How long flows may go on after SIGTERM. Default: 30.",
+    ),
+    Flag("--log-level", "log_level", "debug|info|warning|error", "Default: info."),
+)

@@ -1,0 +1,14 @@
+"""Where log lines go, and how they look."""
+
+import logging
+import sys
+
+from warpproxy.config import Config
+
+
+def configure(config: Config) -> None:
+    """Log to standard error. Safe to call again on a reload."""
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("warpproxy").setLevel(config.log_level.upper())

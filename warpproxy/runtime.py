@@ -1,0 +1,62 @@
+"""What the parts of a running proxy share, and the life cycle that each of them follows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from warpproxy.config import Config
+from warpproxy.congestion import CongestionControl
+from warpproxy.relay import Relay
+from warpproxy.sockets import SocketRegistry
+
+
+class Phase(StrEnum):
+    STARTING = "starting"
+    READY = "ready"
+    DRAINING = "draining"
+
+
+@dataclass
+class Runtime:
+    """Handed to every component."""
+
+    config: Config
+    relay: Relay
+    congestion: CongestionControl
+    sockets: SocketRegistry
+    #: Does what SIGTERM does: stop taking connections, let flows finish, exit.
+    request_stop: Callable[[], None]
+    phase: Phase = Phase.STARTING
+    #: Another process serves the same sockets and rules: the one we replace until the handover
+    #: ends, or the one that replaces us. While this is set, leave shared kernel state in place.
+    shared_with_peer: bool = False
+    #: Each returns why the proxy should get no traffic now, or None.
+    readiness_checks: list[Callable[[], str | None]] = field(default_factory=list)
+
+    def why_not_ready(self) -> str | None:
+        """None when the proxy is fit to take new connections."""
+        if self.phase is not Phase.READY:
+            return self.phase.value
+        return next(filter(None, (check() for check in self.readiness_checks)), None)
+
+
+class Component:
+    """A front end or a server. Started in order, stopped in reverse, all on the event loop."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+
+    async def start(self) -> None:
+        """Begin to serve, or raise WarpproxyError. `stop` is called even if this fails."""
+
+    async def reload(self, config: Config) -> None:
+        """Apply a new config, or raise WarpproxyError having changed nothing.
+
+        If a later component refuses it, this is called again with the old config.
+        """
+
+    async def drain(self) -> None:
+        """Take no new connections. Return once those under way have reached the relay or failed."""
+
+    async def stop(self) -> None:
+        """Release everything. The flows have ended or have been handed over."""

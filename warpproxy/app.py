@@ -7,6 +7,7 @@ import signal
 import uvloop
 
 from warpproxy import logs
+from warpproxy.admin.component import AdminServer
 from warpproxy.config import ConfigSources
 from warpproxy.congestion import CongestionControl
 from warpproxy.relay import Relay
@@ -16,7 +17,7 @@ from warpproxy.sockets import SocketRegistry
 
 def components(runtime: Runtime) -> list[Component]:
     """In the order in which they start."""
-    return []
+    return [AdminServer(runtime)]
 
 
 def run(sources: ConfigSources) -> None:

@@ -47,5 +47,18 @@ FLAGS = (
         "SECONDS",
         "How long flows may go on after SIGTERM. Default: 30.",
     ),
+    Flag(
+        "--admin",
+        "admin.listen",
+        "HOST:PORT|off",
+        "The admin server. Default: 127.0.0.1:9470. Port 0 takes a free one.",
+    ),
+    Flag(
+        "--admin-token-file",
+        "admin.token_file",
+        "FILE",
+        "Holds the token that the admin server needs off loopback, and for any change.",
+    ),
+    Flag("--log-format", "log_format", "text|json", "Default: text."),
     Flag("--log-level", "log_level", "debug|info|warning|error", "Default: info."),
 )

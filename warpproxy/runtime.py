@@ -1,13 +1,17 @@
 """What the parts of a running proxy share, and the life cycle that each of them follows."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
 from warpproxy.config import Config
 from warpproxy.congestion import CongestionControl
 from warpproxy.relay import Relay
 from warpproxy.sockets import SocketRegistry
+
+if TYPE_CHECKING:
+    from prometheus_client.registry import Collector
 
 
 class Phase(StrEnum):
@@ -32,6 +36,12 @@ class Runtime:
     shared_with_peer: bool = False
     #: Each returns why the proxy should get no traffic now, or None.
     readiness_checks: list[Callable[[], str | None]] = field(default_factory=list)
+    #: Served as POST /api/v1/NAME behind the admin token, and run on the event loop.
+    admin_actions: dict[str, Callable[[], Awaitable[dict[str, object]]]] = field(
+        default_factory=dict
+    )
+    #: More metrics. These, and the readiness checks, are also called from the admin thread.
+    collectors: list["Collector"] = field(default_factory=list)
 
     def why_not_ready(self) -> str | None:
         """None when the proxy is fit to take new connections."""

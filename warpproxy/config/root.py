@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
+from warpproxy.config.admin import AdminConfig
 from warpproxy.config.paths import PathConfig, Timestamps
 from warpproxy.config.relay import RelayConfig
 from warpproxy.config.section import Section
@@ -27,8 +28,10 @@ class Config(Section):
     timestamps: Timestamps = "auto"
     drain_timeout_s: float = Field(default=30, ge=0, le=86400)
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
+    log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
     path: tuple[PathConfig, ...] = Field(default=(), max_length=MAX_PATHS)
     relay: RelayConfig = RelayConfig()
+    admin: AdminConfig = AdminConfig()
 
     @property
     def has_front_end(self) -> bool:

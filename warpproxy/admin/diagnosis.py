@@ -1,0 +1,115 @@
+"""What is wrong with each path, which is worst, and which peer the others wait for."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from warpproxy.congestion import Limiter, PathStatus, Verdict
+
+# Longer than the pause between two steps of a training job, so that its paths stay in view.
+IDLE_AFTER_S = 5.0
+NOTABLE_LOSS_RATIO = 0.002
+# Scheduling noise triples a LAN's RTT and harms nobody, so delay is weighed against at least this.
+_HARMLESS_DELAY_US = 2000.0
+# How much worse than every other peer a straggler is.
+_STRAGGLER_MARGIN = 1.5
+
+
+class Diagnosis(StrEnum):
+    """The one thing to know about a path: its verdict and its limiter, combined."""
+
+    IDLE = "idle"
+    HEALTHY = "healthy"
+    FULL = "full"
+    CAPPED = "capped"
+    LOSS = "loss"
+    JITTER = "jitter"
+    CONGESTION = "congestion"
+    BOTH = "both"
+    SLOW_RECEIVER = "slow_receiver"
+
+
+_UNTROUBLED = frozenset({Diagnosis.IDLE, Diagnosis.HEALTHY, Diagnosis.FULL})
+
+
+@dataclass(frozen=True, slots=True)
+class RankedPath:
+    status: PathStatus
+    diagnosis: Diagnosis
+    severity: float
+
+
+@dataclass(frozen=True, slots=True)
+class Ranking:
+    """Paths, worst first."""
+
+    paths: Sequence[RankedPath]
+    straggler: RankedPath | None
+
+
+def diagnose(path: PathStatus) -> Diagnosis:
+    if path.idle_s > IDLE_AFTER_S:
+        return Diagnosis.IDLE
+    # Whatever the network does, it is not what holds these two back.
+    if path.limited_by is Limiter.RECEIVER:
+        return Diagnosis.SLOW_RECEIVER
+    if path.limited_by is Limiter.OPERATOR:
+        return Diagnosis.CAPPED
+    if path.verdict is not Verdict.CLEAR:
+        return Diagnosis(path.verdict.value)
+    if path.loss_ratio >= NOTABLE_LOSS_RATIO:
+        return Diagnosis.LOSS
+    return Diagnosis.FULL if path.limited_by is Limiter.CONGESTION else Diagnosis.HEALTHY
+
+
+def rank(paths: Iterable[PathStatus]) -> Ranking:
+    ranked = []
+    for path in paths:
+        diagnosis = diagnose(path)
+        ranked.append(RankedPath(path, diagnosis, _severity(path, diagnosis)))
+    ranked.sort(key=lambda entry: (-entry.severity, entry.status.id))
+    return Ranking(ranked, _straggler(ranked))
+
+
+def _severity(path: PathStatus, diagnosis: Diagnosis) -> float:
+    """0 when idle. Above that, roughly the share of delay and of rate that the path wastes."""
+    match diagnosis:
+        case Diagnosis.IDLE:
+            return 0.0
+        case Diagnosis.HEALTHY:
+            return 0.01
+        case Diagnosis.FULL:
+            return 0.02
+        case Diagnosis.CAPPED:
+            return 0.1
+        case Diagnosis.SLOW_RECEIVER:
+            return 1.5
+    excess_us = path.queue_us + path.jitter_us
+    delay_share = excess_us / (excess_us + path.base_rtt_us + _HARMLESS_DELAY_US)
+    harm = delay_share + min(10 * path.loss_ratio, 0.5)
+    data_waits = path.limited_by is not Limiter.SENDER
+    return round(0.03 + harm * (1.0 if data_waits else 0.5), 2)
+
+
+def _straggler(ranked: Sequence[RankedPath]) -> RankedPath | None:
+    if not ranked:
+        return None
+    worst = ranked[0]
+    if worst.diagnosis in _UNTROUBLED:
+        return _slowest_link(ranked)
+    runner_up = next((other for other in ranked if other.status.peer != worst.status.peer), None)
+    if runner_up is None or worst.severity < _STRAGGLER_MARGIN * runner_up.severity:
+        return None
+    return worst
+
+
+def _slowest_link(ranked: Sequence[RankedPath]) -> RankedPath | None:
+    """Among clean links that are all full, the one that is much narrower than the rest."""
+    full = sorted(
+        (entry for entry in ranked if entry.diagnosis is Diagnosis.FULL),
+        key=lambda entry: entry.status.delivery_rate_bps,
+    )
+    if len(full) < 2 or full[0].status.peer == full[1].status.peer:
+        return None
+    slowest_bps, next_bps = (entry.status.delivery_rate_bps for entry in full[:2])
+    return full[0] if _STRAGGLER_MARGIN * slowest_bps < next_bps else None

@@ -1,0 +1,108 @@
+"""A diagnosis in words: what is wrong, on what evidence, and what the proxy does about it."""
+
+from dataclasses import dataclass
+from typing import assert_never
+
+from warpproxy.admin.diagnosis import NOTABLE_LOSS_RATIO, Diagnosis
+from warpproxy.admin.units import duration, percent, rate
+from warpproxy.congestion import Limiter, PathStatus
+
+_SEGMENT_BITS = 1448 * 8
+
+
+@dataclass(frozen=True, slots=True)
+class Sender:
+    """The algorithm that sends on the proxy's sockets."""
+
+    algorithm: str
+    observe_only: bool = False
+
+
+def finding(path: PathStatus, diagnosis: Diagnosis) -> str:
+    base, queue = duration(path.base_rtt_us), duration(path.queue_us)
+    jitter, delivery = duration(path.jitter_us), rate(path.delivery_rate_bps)
+    loss = f", with {percent(path.loss_ratio)} loss" if _is_lossy(path) else ""
+    confidence = f"(confidence {path.confidence:.0%})"
+    match diagnosis:
+        case Diagnosis.IDLE:
+            return (
+                f"Idle: nothing was sent for {duration(path.idle_s * 1e6)}; "
+                f"the last verdict was {path.verdict}, on a base RTT of {base}."
+            )
+        case Diagnosis.HEALTHY:
+            return f"Healthy: the RTT stays near its base of {base}, and no data waits to be sent."
+        case Diagnosis.FULL:
+            return f"Full but healthy: it carries {delivery} with the RTT near its base of {base}."
+        case Diagnosis.CAPPED:
+            return f"Capped: a configured limit holds it at {delivery}, not the network."
+        case Diagnosis.LOSS:
+            return (
+                f"Loss without a queue: {percent(path.loss_ratio)} of packets are lost "
+                f"while the RTT stays near its base of {base}."
+            )
+        case Diagnosis.JITTER:
+            return (
+                f"Jitter, not congestion: the RTT varies by {jitter} while its floor stays "
+                f"near the base of {base}{loss} {confidence}."
+            )
+        case Diagnosis.CONGESTION:
+            return (
+                f"Congestion: a queue of {queue} has lifted the RTT's floor above its base "
+                f"of {base}{loss} {confidence}."
+            )
+        case Diagnosis.BOTH:
+            return (
+                f"Congestion and jitter: a queue of {queue} has lifted the RTT's floor above its "
+                f"base of {base}, and the RTT varies by {jitter} on top{loss} {confidence}."
+            )
+        case Diagnosis.SLOW_RECEIVER:
+            return (
+                f"Slow receiver: the peer's receive window holds the rate at {delivery}, "
+                f"not the network (queue {queue}, jitter {jitter})."
+            )
+        case _:
+            assert_never(diagnosis)
+
+
+def action(path: PathStatus, diagnosis: Diagnosis, sender: Sender) -> str:
+    match diagnosis:
+        case Diagnosis.IDLE | Diagnosis.HEALTHY:
+            return "There is nothing to do."
+        case Diagnosis.CAPPED:
+            return "warpproxy keeps to the limit; raise it to go faster."
+        case Diagnosis.SLOW_RECEIVER:
+            return "warpproxy cannot speed this up: check the peer's application and its buffers."
+    pace = rate(path.pacing_rate_bps)
+    if sender.observe_only:
+        return f"warpproxy only observes while {sender.algorithm} sends; it would pace at {pace}."
+    if sender.algorithm != "warp":
+        return f"The kernel's {sender.algorithm} sets the rate and does not act on this verdict."
+    if diagnosis is Diagnosis.FULL:
+        return f"warpproxy paces at {pace} and probes for more."
+    if diagnosis in (Diagnosis.CONGESTION, Diagnosis.BOTH):
+        return f"warpproxy yields to the queue and paces at {pace}."
+    holding = f"warpproxy holds its window and paces at {pace}"
+    cubic_bps = cubic_estimate_bps(path, diagnosis)
+    if cubic_bps is not None and 2 * cubic_bps < path.delivery_rate_bps:
+        return f"{holding}, where CUBIC would get an estimated {rate(cubic_bps)} at this loss."
+    if path.limited_by is Limiter.SENDER:
+        return f"{holding}, which is more than the application sends."
+    return f"{holding}."
+
+
+def cubic_estimate_bps(path: PathStatus, diagnosis: Diagnosis) -> float | None:
+    """What stock CUBIC flows would average at this loss, if the loss is not of our own making.
+
+    CUBIC's response function (C = 0.4, beta = 0.7), or Reno's where that is higher.
+    """
+    if diagnosis not in (Diagnosis.JITTER, Diagnosis.LOSS) or not _is_lossy(path):
+        return None
+    rtt_s = max(path.rtt_us, 1.0) / 1e6
+    window_segments: float = max(
+        1.22 / path.loss_ratio**0.5, 1.054 * (rtt_s / path.loss_ratio) ** 0.75
+    )
+    return max(path.flows, 1) * window_segments * _SEGMENT_BITS / rtt_s
+
+
+def _is_lossy(path: PathStatus) -> bool:
+    return path.loss_ratio >= NOTABLE_LOSS_RATIO

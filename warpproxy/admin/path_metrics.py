@@ -1,0 +1,132 @@
+"""Metrics about paths: totals for all of them, and series for a bounded number."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from warpproxy.admin.diagnosis import Diagnosis, RankedPath, Ranking
+from warpproxy.admin.link import ProxyLink
+from warpproxy.congestion import Limiter, Verdict
+
+_LABELS = ("peer", "path")
+# The metric's name, the field of PathStatus, what turns it into base units, and the help text.
+_GAUGES = (
+    ("rtt_seconds", "rtt_us", 1e-6, "Smoothed round-trip time."),
+    ("base_rtt_seconds", "base_rtt_us", 1e-6, "Round-trip time with no queue and no jitter."),
+    ("queue_seconds", "queue_us", 1e-6, "Estimated queueing delay."),
+    ("jitter_seconds", "jitter_us", 1e-6, "Estimated jitter."),
+    ("verdict_confidence_ratio", "confidence", 1, "The classifier's confidence in its verdict."),
+    ("loss_ratio", "loss_ratio", 1, "Recent share of packets lost."),
+    ("delivery_bytes_per_second", "delivery_rate_bps", 1 / 8, "Recent rate of acknowledged data."),
+    ("capacity_bytes_per_second", "capacity_bps", 1 / 8, "Estimated capacity."),
+    ("pacing_bytes_per_second", "pacing_rate_bps", 1 / 8, "The controller's rate."),
+    ("window_bytes", "window_bytes", 1, "The controller's window."),
+    ("flows", "flows", 1, "Sockets that share the path."),
+)
+_COUNTERS = (
+    ("delivered_bytes", "Bytes acknowledged"),
+    ("retransmitted_packets", "Packets sent again"),
+)
+
+
+class SeriesSlots:
+    """Chooses the paths that get series of their own, and keeps their labels from churning.
+
+    A path keeps its slot while it is busy. Free slots go to the worst paths, and the straggler
+    always has one. The label `path` numbers the paths to one peer from 0.
+    """
+
+    def __init__(self) -> None:
+        self._labels: dict[int, tuple[str, str]] = {}
+
+    def assign(self, ranking: Ranking, slots: int) -> list[tuple[tuple[str, str], RankedPath]]:
+        def claim(entry: RankedPath) -> tuple[bool, bool, bool]:
+            idle, new = entry.diagnosis is Diagnosis.IDLE, entry.status.id not in self._labels
+            return entry is not ranking.straggler, idle, new
+
+        chosen = {entry.status.id: entry for entry in sorted(ranking.paths, key=claim)[:slots]}
+        self._labels = {key: labels for key, labels in self._labels.items() if key in chosen}
+        taken = set(self._labels.values())
+        for key in sorted(chosen.keys() - self._labels.keys()):
+            numbered = ((chosen[key].status.peer, str(number)) for number in itertools.count())
+            self._labels[key] = next(labels for labels in numbered if labels not in taken)
+            taken.add(self._labels[key])
+        return [(self._labels[key], entry) for key, entry in chosen.items()]
+
+
+class PathCollector(Collector):
+    def __init__(self, link: ProxyLink) -> None:
+        self._link = link
+        self._slots = SeriesSlots()
+        self._totals: Counter[str] = Counter()
+        self._counted: dict[str, dict[int, int]] = {}
+
+    def collect(self) -> Iterator[Metric]:
+        ranking = self._link.ranking()
+        shown = self._slots.assign(ranking, self._link.runtime.config.admin.max_metric_paths)
+        yield from self._all_paths(ranking.paths)
+        yield GaugeMetricFamily(
+            "warpproxy_paths_without_series",
+            "Paths left out of warpproxy_path_* by admin.max_metric_paths.",
+            value=len(ranking.paths) - len(shown),
+        )
+        yield from _each_path(shown, ranking.straggler)
+
+    def _all_paths(self, paths: Sequence[RankedPath]) -> Iterator[Metric]:
+        busy = [entry.status for entry in paths if entry.diagnosis is not Diagnosis.IDLE]
+        verdicts = Counter(path.verdict for path in busy)
+        family = GaugeMetricFamily("warpproxy_paths", "Paths in use.", labels=["verdict"])
+        for verdict in Verdict:
+            family.add_metric([verdict], verdicts[verdict])
+        yield family
+        yield GaugeMetricFamily(
+            "warpproxy_idle_paths", "Paths with a model and no traffic.", len(paths) - len(busy)
+        )
+        for name, text in _COUNTERS:
+            # Sums of increases, so that a total does not fall when a path expires.
+            before = self._counted.get(name, {})
+            now = self._counted[name] = {e.status.id: getattr(e.status, name) for e in paths}
+            self._totals[name] += sum(max(now[key] - before.get(key, 0), 0) for key in now)
+            yield CounterMetricFamily(
+                f"warpproxy_{name}", f"{text}, on all paths.", self._totals[name]
+            )
+
+
+def _each_path(
+    shown: Sequence[tuple[tuple[str, str], RankedPath]], straggler: RankedPath | None
+) -> Iterator[Metric]:
+    for name, field, scale, text in _GAUGES:
+        gauge = GaugeMetricFamily(f"warpproxy_path_{name}", text, labels=_LABELS)
+        for labels, entry in shown:
+            gauge.add_metric(labels, getattr(entry.status, field) * scale)
+        yield gauge
+    for name, text in _COUNTERS:
+        counter = CounterMetricFamily(f"warpproxy_path_{name}", f"{text}.", labels=_LABELS)
+        for labels, entry in shown:
+            counter.add_metric(labels, getattr(entry.status, name))
+        yield counter
+    for field, label, states in (
+        ("verdict", "verdict", Verdict),
+        ("limited_by", "limiter", Limiter),
+    ):
+        gauge = GaugeMetricFamily(
+            f"warpproxy_path_{field}",
+            f"1 for the path's {label}; all 0 while it is idle.",
+            labels=[*_LABELS, label],
+        )
+        for (labels, entry), state in itertools.product(shown, states):
+            busy = entry.diagnosis is not Diagnosis.IDLE
+            gauge.add_metric([*labels, state], busy and getattr(entry.status, field) is state)
+        yield gauge
+    gauge = GaugeMetricFamily(
+        "warpproxy_path_straggler",
+        "1 for a path much worse than every other peer's.",
+        labels=_LABELS,
+    )
+    for labels, entry in shown:
+        gauge.add_metric(labels, entry is straggler)
+    yield gauge

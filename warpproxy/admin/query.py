@@ -1,0 +1,27 @@
+"""Query parameters, checked."""
+
+import re
+from ipaddress import IPv6Address, ip_address
+
+from aiohttp import web
+
+
+def integer(request: web.Request, name: str, default: int, least: int, most: int) -> int:
+    text = request.query.get(name)
+    if text is None:
+        return default
+    if not re.fullmatch("[0-9]{1,18}", text) or not least <= int(text) <= most:
+        raise web.HTTPBadRequest(text=f"{name} must be a whole number from {least} to {most}")
+    return int(text)
+
+
+def peer(request: web.Request) -> str | None:
+    """The address, spelt as paths spell it."""
+    text = request.query.get("peer")
+    if text is None:
+        return None
+    try:
+        address = ip_address(text)
+    except ValueError:
+        raise web.HTTPBadRequest(text="peer must be an IP address") from None
+    return str((isinstance(address, IPv6Address) and address.ipv4_mapped) or address)

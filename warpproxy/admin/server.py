@@ -1,0 +1,124 @@
+"""The aiohttp application: its guard, its limits and its routes."""
+
+import asyncio
+import logging
+import socket
+from concurrent.futures import Future
+from http import HTTPStatus
+
+from aiohttp import hdrs, web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler, Middleware
+from prometheus_client import generate_latest
+
+from warpproxy.admin.api import Api
+from warpproxy.admin.link import HUNG, ProxyLink
+from warpproxy.admin.metrics import build_registry
+from warpproxy.errors import WarpproxyError
+
+log = logging.getLogger(__name__)
+# A malformed request is the client's mistake, and no reason for a traceback in our log.
+log.addFilter(lambda record: not (record.exc_info and _is_malformed(record.exc_info[1])))
+
+MAX_CONNECTIONS = 64
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "Server": "warpproxy",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+async def serve(link: ProxyLink, listener: socket.socket, stop_request: Future[None]) -> None:
+    runner = web.AppRunner(_application(link), access_log=None, logger=log, shutdown_timeout=0.5)
+    await runner.setup()
+    http = runner.server
+    assert http is not None
+
+    def new_connection() -> web.RequestHandler:
+        # The oldest makes way, so idle clients can neither use up descriptors nor lock out a probe.
+        others = [c for c in http.connections if c.transport]
+        if len(others) >= MAX_CONNECTIONS:
+            others[0].force_close()
+        return http()
+
+    server = await asyncio.get_running_loop().create_server(new_connection, sock=listener)
+    try:
+        await asyncio.wrap_future(stop_request)
+    finally:
+        server.close()
+        await runner.cleanup()
+
+
+def _application(link: ProxyLink) -> web.Application:
+    registry = build_registry(link)
+
+    async def healthz(request: web.Request) -> web.Response:
+        return _probe_answer(HUNG if await link.why_not_ready() == HUNG else None)
+
+    async def readyz(request: web.Request) -> web.Response:
+        return _probe_answer(await link.why_not_ready())
+
+    async def metrics(request: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(registry), headers={"Content-Type": _METRICS_TYPE})
+
+    api = Api(link)
+    app = web.Application(middlewares=[_guarded(link)], client_max_size=4096)
+    app.on_response_prepare.append(_add_headers)
+    app.add_routes(
+        [
+            web.get("/healthz", healthz),
+            web.get("/readyz", readyz),
+            web.get("/metrics", metrics),
+            web.get("/api/v1/status", api.status),
+            web.get("/api/v1/flows", api.flows),
+            web.get("/api/v1/paths", api.paths),
+            web.get("/api/v1/paths/{id:[0-9]{1,18}}/history", api.history),
+            web.post("/api/v1/{action}", api.act),
+        ]
+    )
+    return app
+
+
+def _guarded(link: ProxyLink) -> Middleware:
+    @web.middleware
+    async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
+        headers = request.headers
+        refusal = link.guard.check(
+            request.method, request.path, headers.get(hdrs.HOST), headers.get(hdrs.AUTHORIZATION)
+        )
+        if refusal is not None:
+            return _error(refusal.status, refusal.reason)
+        try:
+            return await handler(request)
+        except web.HTTPClientError as error:
+            response = _error(error.status, error.text or error.reason)
+            if hdrs.ALLOW in error.headers:
+                response.headers[hdrs.ALLOW] = error.headers[hdrs.ALLOW]
+            return response
+        except WarpproxyError as error:
+            return _error(HTTPStatus.CONFLICT, str(error))
+
+    return guarded
+
+
+def _error(status: int, reason: str) -> web.Response:
+    response = web.json_response({"error": reason}, status=status)
+    if status == HTTPStatus.UNAUTHORIZED:
+        # Makes a browser ask for the token, as the password of any user name.
+        response.headers[hdrs.WWW_AUTHENTICATE] = 'Basic realm="warpproxy admin token"'
+    return response
+
+
+def _probe_answer(problem: str | None) -> web.Response:
+    status = HTTPStatus.SERVICE_UNAVAILABLE if problem else HTTPStatus.OK
+    return web.Response(text=f"{problem or 'ok'}\n", status=status)
+
+
+async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(_HEADERS)
+
+
+def _is_malformed(error: BaseException | None) -> bool:
+    return isinstance(error, HttpProcessingError)

@@ -1,0 +1,24 @@
+"""Quantities as people read them."""
+
+
+def duration(value_us: float) -> str:
+    if value_us < 999.5:
+        return f"{value_us:.0f} us"
+    if value_us < 999_500:
+        return f"{_short(value_us / 1e3)} ms"
+    return f"{_short(value_us / 1e6)} s"
+
+
+def rate(value_bps: float) -> str:
+    for scale, unit in ((1e9, "Gbit/s"), (1e6, "Mbit/s"), (1e3, "kbit/s")):
+        if value_bps >= scale * 0.9995:
+            return f"{_short(value_bps / scale)} {unit}"
+    return f"{value_bps:.0f} bit/s"
+
+
+def percent(ratio: float) -> str:
+    return f"{_short(ratio * 100)}%"
+
+
+def _short(value: float) -> str:
+    return f"{value:.1f}" if 0 < value < 9.95 else f"{value:.0f}"

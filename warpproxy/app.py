@@ -10,6 +10,7 @@ from warpproxy import logs
 from warpproxy.admin.component import AdminServer
 from warpproxy.config import ConfigSources
 from warpproxy.congestion import CongestionControl
+from warpproxy.proxy.timestamps import TimestampStripper
 from warpproxy.relay import Relay
 from warpproxy.runtime import Component, Phase, Runtime
 from warpproxy.sockets import SocketRegistry
@@ -17,7 +18,7 @@ from warpproxy.sockets import SocketRegistry
 
 def components(runtime: Runtime) -> list[Component]:
     """In the order in which they start."""
-    return [AdminServer(runtime)]
+    return [AdminServer(runtime), TimestampStripper(runtime)]
 
 
 def run(sources: ConfigSources) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
+from warpproxy.capture.table import OwnedTable
 from warpproxy.config import Config
 from warpproxy.congestion import CongestionControl
 from warpproxy.relay import Relay
@@ -30,6 +31,11 @@ class Runtime:
     sockets: SocketRegistry
     #: Does what SIGTERM does: stop taking connections, let flows finish, exit.
     request_stop: Callable[[], None]
+    table: OwnedTable = field(default_factory=OwnedTable)
+    #: SO_MARK for a socket that dials, so that the rules can strip its timestamps. 0 is none.
+    dial_mark: int = 0
+    #: Why timestamps are not being stripped although the config asks for it.
+    timestamps_problem: str | None = None
     phase: Phase = Phase.STARTING
     #: Another process serves the same sockets and rules: the one we replace until the handover
     #: ends, or the one that replaces us. While this is set, leave shared kernel state in place.

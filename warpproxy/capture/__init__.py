@@ -1,0 +1,1 @@
+"""What the proxy puts into the kernel's packet path: nftables rules, routes and the lease."""

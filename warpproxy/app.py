@@ -1,42 +1,57 @@
-"""Wires the parts together, and takes them from start to stop."""
+"""Wires the parts together."""
 
-import asyncio
 import contextlib
-import signal
 
 import uvloop
 
 from warpproxy import logs
 from warpproxy.admin.component import AdminServer
-from warpproxy.config import ConfigSources
+from warpproxy.config import Config, ConfigSources
 from warpproxy.congestion import CongestionControl
+from warpproxy.errors import WarpproxyError
+from warpproxy.handover import Predecessor
+from warpproxy.lifecycle import Lifecycle, path_limits
+from warpproxy.proxy.forward import Forwarder
 from warpproxy.proxy.timestamps import TimestampStripper
 from warpproxy.relay import Relay
-from warpproxy.runtime import Component, Phase, Runtime
+from warpproxy.runtime import Component, Runtime
 from warpproxy.sockets import SocketRegistry
 
 
 def components(runtime: Runtime) -> list[Component]:
     """In the order in which they start."""
-    return [AdminServer(runtime), TimestampStripper(runtime)]
+    return [AdminServer(runtime), TimestampStripper(runtime), Forwarder(runtime)]
 
 
-def run(sources: ConfigSources) -> None:
-    """Serve until told to stop."""
-    uvloop.run(_serve(sources))
-
-
-async def _serve(sources: ConfigSources) -> None:
-    config = sources.load()
+def run(sources: ConfigSources, take_over_pid: int | None = None) -> None:
+    """Serve until told to stop, in place of the process `take_over_pid` if there is one."""
+    config = _load(sources)
     logs.configure(config)
-    stop = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-    congestion = CongestionControl(config.congestion)
-    relay = Relay(config.relay, congestion.kernel_name)
-    runtime = Runtime(config, relay, congestion, SocketRegistry(), stop.set)
-    async with contextlib.AsyncExitStack() as stack:
-        for component in components(runtime):
-            stack.push_async_callback(component.stop)
-            await component.start()
-        runtime.phase = Phase.READY
-        await stop.wait()
+    lifecycle = Lifecycle(lambda: _load(sources))
+    with contextlib.ExitStack() as stack:
+        congestion = CongestionControl(
+            config.congestion, path_limits(config), observe_only=config.observe_only
+        )
+        stack.callback(congestion.close)
+        relay = Relay(config.relay, congestion.kernel_name)
+        stack.callback(relay.close)
+        congestion.start(relay.busy_descriptors)
+
+        predecessor = None if take_over_pid is None else Predecessor.connect(take_over_pid)
+        sockets = SocketRegistry(predecessor.take_sockets(relay.max_flows) if predecessor else None)
+        stack.callback(sockets.close)
+        runtime = Runtime(config, relay, congestion, sockets, lifecycle.request_stop)
+        runtime.shared_with_peer = predecessor is not None
+        stack.callback(runtime.table.close)
+
+        async def serve() -> None:
+            await lifecycle.serve(runtime, components(runtime), predecessor)
+
+        uvloop.run(serve())
+
+
+def _load(sources: ConfigSources) -> Config:
+    config = sources.load()
+    if not config.has_front_end:
+        raise WarpproxyError("nothing to relay: give --forward, --gateway or --sidecar")
+    return config

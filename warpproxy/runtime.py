@@ -74,5 +74,8 @@ class Component:
     async def drain(self) -> None:
         """Take no new connections. Return once those under way have reached the relay or failed."""
 
+    async def resume(self) -> None:
+        """Undo `drain`, because the process that was to replace us has failed."""
+
     async def stop(self) -> None:
         """Release everything. The flows have ended or have been handed over."""

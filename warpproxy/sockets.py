@@ -10,6 +10,8 @@ from warpproxy.errors import WarpproxyError
 # The kernel caps this at net.core.somaxconn.
 BACKLOG = 65535
 
+Prepare = Callable[[socket.socket], None]
+
 _FIXES = {
     errno.EADDRINUSE: "stop what uses the port, or choose another",
     errno.EACCES: "ports below 1024 need root or CAP_NET_BIND_SERVICE",
@@ -36,9 +38,12 @@ class SocketRegistry:
         self.in_use[name] = sock
         return sock
 
-    def listen(self, role: str, address: Address) -> socket.socket:
-        """A TCP listener named "ROLE ADDRESS". Raises WarpproxyError if it cannot be had."""
-        return self.obtain(f"{role} {address}", lambda: _listen(role, address))
+    def listen(self, role: str, address: Address, prepare: Prepare | None = None) -> socket.socket:
+        """A TCP listener named "ROLE ADDRESS". Raises WarpproxyError if it cannot be had.
+
+        `prepare` sets a new socket's options before any client can connect.
+        """
+        return self.obtain(f"{role} {address}", lambda: _listen(role, address, prepare))
 
     def release(self, sock: socket.socket) -> None:
         """Close a socket, and forget it."""
@@ -56,7 +61,7 @@ class SocketRegistry:
             self.in_use.popitem()[1].close()
 
 
-def _listen(role: str, address: Address) -> socket.socket:
+def _listen(role: str, address: Address, prepare: Prepare | None) -> socket.socket:
     try:
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
         # A name such as localhost may have both families; IPv4 is the one that every client tries.
@@ -66,9 +71,11 @@ def _listen(role: str, address: Address) -> socket.socket:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             if family == socket.AF_INET6:
                 sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+            if prepare:
+                prepare(sock)
             sock.bind(local)
             sock.listen(BACKLOG)
-        except OSError:
+        except BaseException:
             sock.close()
             raise
     except OSError as error:

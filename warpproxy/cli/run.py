@@ -12,11 +12,18 @@ if TYPE_CHECKING:
 
 @click.command("run")
 @config_options
-def command(sources: "ConfigSources") -> None:
+@click.option(
+    "--take-over",
+    type=click.IntRange(min=1),
+    metavar="PID",
+    help="Replace a running proxy, and keep its listeners and flows.",
+)
+def command(sources: "ConfigSources", take_over: int | None) -> None:
     """Run the proxy.
 
-    SIGHUP reloads the config. SIGTERM lets flows finish, and a second one resets them.
+    SIGHUP reloads the config. SIGUSR2 starts a new process that takes over. SIGTERM lets flows
+    finish, and a second one resets them.
     """
     from warpproxy import app
 
-    app.run(sources)
+    app.run(sources, take_over)

@@ -1,0 +1,238 @@
+"""A flow's life: connecting, open, closing, gone.
+
+    what happened                 the flow waits until                     then
+    the dial failed               -                                        reset the client
+    both streams ended            both peers have acknowledged every byte  close both
+    one leg broke                 the other has acknowledged every byte    reset the other
+    both legs broke               -                                        close both
+"""
+
+from libc.errno cimport ECONNRESET, ENOMEM, EPIPE, errno
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.string cimport memset
+
+from warpproxy.relay cimport linux
+from warpproxy.relay._legs cimport (
+    set_connect_timeout, set_reset_on_close, take_error, unacknowledged_bytes,
+)
+from warpproxy.relay._pump cimport break_leg, drop_held, pump
+from warpproxy.relay.linux cimport (
+    EPOLLERR, EPOLLET, EPOLLHUP, EPOLLIN, EPOLLOUT, EPOLLPRI, EPOLLRDHUP, sockaddr_in6,
+)
+from warpproxy.relay.model cimport (
+    CLIENT, CLOSED, CUT, DIAL_FAILED, END_PASSED, ERRNO_COUNT, HANDED_OVER, MIN_UNSENT_BYTES,
+    RESET, SERVER, TIMED_OUT, Flow, Leg, Outcome, Worker,
+)
+
+
+cdef enum:
+    MIN_CHECK_US = 1000
+    MAX_CHECK_US = 500000
+
+
+cdef Flow *open_flow(Worker *worker, int client_fd, int server_fd) noexcept nogil:
+    """Start to watch a pair. On failure returns NULL with errno set, and closes nothing."""
+    global errno
+    cdef Flow *flow = worker.free
+    if flow != NULL:
+        worker.free = flow.newer
+    elif worker.slots_used < worker.slot_count:
+        flow = &worker.slots[worker.slots_used]
+        worker.slots_used += 1
+    else:
+        errno = ENOMEM
+        return NULL
+    cdef uint32_t generation = flow.generation + 1
+    memset(flow, 0, sizeof(Flow))
+    flow.generation = generation
+    flow.opened_at_us = flow.active_at_us = worker.now_us
+    init_leg(&flow.legs[<int>CLIENT], client_fd, worker.now_us)
+    init_leg(&flow.legs[<int>SERVER], server_fd, worker.now_us)
+    if not watch(worker, flow, CLIENT, linux.EPOLL_CTL_ADD) or not watch(
+        worker, flow, SERVER, linux.EPOLL_CTL_ADD
+    ):
+        flow.newer = worker.free
+        worker.free = flow
+        return NULL
+
+    flow.id = linux.relaxed_add(&worker.shared.last_flow_id, 1)
+    flow.older = worker.newest
+    if worker.newest != NULL:
+        worker.newest.newer = flow
+    else:
+        worker.oldest = flow
+    worker.newest = flow
+    linux.relaxed_add(&worker.flow_count, 1)
+    linux.relaxed_add(&worker.shared.flows, 1)
+    worker.counters.opened += 1
+    return flow
+
+
+cdef void init_leg(Leg *leg, int fd, int64_t now_us) noexcept nogil:
+    leg.fd = fd
+    leg.pipe.read_fd = leg.pipe.write_fd = -1
+    leg.unsent_limit_bytes = MIN_UNSENT_BYTES
+    leg.measured_at_us = now_us
+
+
+cdef bint watch(Worker *worker, Flow *flow, int side, int operation) noexcept nogil:
+    cdef linux.epoll_event event
+    event.events = EPOLLIN | EPOLLOUT | EPOLLPRI | EPOLLRDHUP | EPOLLET
+    event.data.u64 = <uint64_t>flow.generation << 32 | (flow - worker.slots) << 1 | side
+    return linux.epoll_ctl(worker.epoll_fd, operation, flow.legs[side].fd, &event) == 0
+
+
+cdef void handle_event(Worker *worker, uint64_t tag, uint32_t events) noexcept nogil:
+    cdef Flow *flow = &worker.slots[<uint32_t>tag >> 1]
+    if flow.id == 0 or flow.generation != tag >> 32:
+        return
+    cdef int side = tag & 1
+    cdef Leg *leg = &flow.legs[side]
+    if events & (EPOLLIN | EPOLLHUP):
+        leg.readable = leg.just_polled = True
+    if events & EPOLLOUT:
+        leg.writable = True
+    if events & EPOLLRDHUP:
+        leg.fin_waiting = True
+    if events & EPOLLPRI:
+        leg.urgent_waiting = True
+    if events & EPOLLERR:
+        break_leg(leg, take_error(leg.fd))
+    if flow.connecting and not finish_dial(worker, flow):
+        return
+
+    cdef bint was_broken = leg.broken
+    take_turn(worker, flow, side)
+    take_turn(worker, flow, 1 - side)
+    if leg.broken and not was_broken:
+        take_turn(worker, flow, side)
+    if flow.legs[0].broken or flow.legs[1].broken or (
+        flow.legs[0].stream == END_PASSED and flow.legs[1].stream == END_PASSED
+    ):
+        try_to_finish(worker, flow)
+
+
+cdef inline void take_turn(Worker *worker, Flow *flow, int side) noexcept nogil:
+    # Watching a ready socket anew puts it at the back of epoll's queue.
+    if pump(worker, flow, side):
+        watch(worker, flow, side, linux.EPOLL_CTL_MOD)
+
+
+cdef bint finish_dial(Worker *worker, Flow *flow) noexcept nogil:
+    cdef Leg *server = &flow.legs[<int>SERVER]
+    # These two errors mean that the server accepted first, and may have sent something.
+    if server.broken and server.error != ECONNRESET and server.error != EPIPE:
+        count_failure(worker, server.error, &server.peer)
+        end_flow(worker, flow, DIAL_FAILED)
+        return False
+    if not server.writable:
+        return False
+    flow.connecting = False
+    set_connect_timeout(server.fd, 0)
+    return True
+
+
+cdef void try_to_finish(Worker *worker, Flow *flow) noexcept nogil:
+    if not flow.closing:
+        flow.progress_at_us = worker.now_us
+    cdef Leg *client = &flow.legs[<int>CLIENT]
+    cdef Leg *server = &flow.legs[<int>SERVER]
+    if client.broken or server.broken:
+        if client.broken and server.broken or reset_is_due(worker, flow, server.broken):
+            end_flow(worker, flow, outcome_of(client.error or server.error))
+            return
+    elif is_delivered(client, server) and is_delivered(server, client):
+        end_flow(worker, flow, CLOSED)
+        return
+
+    if not flow.closing:
+        flow.closing = True
+        flow.next_closing = worker.closing
+        if worker.closing != NULL:
+            worker.closing.previous_closing = flow
+        worker.closing = flow
+    cdef int64_t wait_us = (worker.now_us - flow.progress_at_us) // 4
+    flow.check_at_us = worker.now_us + max(<int64_t>MIN_CHECK_US, min(wait_us, MAX_CHECK_US))
+    if not worker.check_closing_at_us or flow.check_at_us < worker.check_closing_at_us:
+        worker.check_closing_at_us = flow.check_at_us
+
+
+cdef bint is_delivered(Leg *source, Leg *sink) noexcept nogil:
+    # The kernel sees to the FIN by itself, but gives up on an orphan whose reader is slow.
+    return source.bytes_passed == 0 or unacknowledged_bytes(sink.fd) <= 1
+
+
+cdef bint reset_is_due(Worker *worker, Flow *flow, int broken_side) noexcept nogil:
+    cdef Leg *source = &flow.legs[broken_side]
+    cdef int waiting_bytes = unacknowledged_bytes(flow.legs[1 - broken_side].fd)
+    if waiting_bytes == 0 and (source.stream == CUT or source.stream == END_PASSED):
+        return True
+    cdef uint64_t acknowledged_bytes = source.bytes_passed - waiting_bytes
+    if acknowledged_bytes != flow.acknowledged_bytes:
+        flow.acknowledged_bytes = acknowledged_bytes
+        flow.progress_at_us = worker.now_us
+    # A silent peer may take its time. One that writes and does not read has to be told.
+    return flow.discarded_bytes > 0 and (
+        worker.now_us - flow.progress_at_us >= worker.settings.reset_timeout_us
+    )
+
+
+cdef Outcome outcome_of(int error) noexcept nogil:
+    return RESET if error == 0 or error == ECONNRESET or error == EPIPE else TIMED_OUT
+
+
+cdef void check_closing_flows(Worker *worker) noexcept nogil:
+    cdef Flow *flow = worker.closing
+    cdef Flow *following
+    worker.check_closing_at_us = 0
+    while flow != NULL:
+        following = flow.next_closing
+        if flow.check_at_us <= worker.now_us:
+            try_to_finish(worker, flow)
+        elif not worker.check_closing_at_us or flow.check_at_us < worker.check_closing_at_us:
+            worker.check_closing_at_us = flow.check_at_us
+        flow = following
+
+
+cdef void end_flow(Worker *worker, Flow *flow, Outcome outcome) noexcept nogil:
+    """CLOSED closes in order, HANDED_OVER leaves the sockets open, and the rest reset."""
+    cdef int side
+    cdef Leg *leg
+    for side in range(2):
+        leg = &flow.legs[side]
+        drop_held(worker, leg)
+        if outcome == HANDED_OVER:
+            linux.epoll_ctl(worker.epoll_fd, linux.EPOLL_CTL_DEL, leg.fd, NULL)
+            continue
+        if outcome == CLOSED:
+            set_reset_on_close(leg.fd, False)
+        linux.close(leg.fd)
+
+    if flow.closing:
+        if flow.previous_closing != NULL:
+            flow.previous_closing.next_closing = flow.next_closing
+        else:
+            worker.closing = flow.next_closing
+        if flow.next_closing != NULL:
+            flow.next_closing.previous_closing = flow.previous_closing
+    if flow.older != NULL:
+        flow.older.newer = flow.newer
+    else:
+        worker.oldest = flow.newer
+    if flow.newer != NULL:
+        flow.newer.older = flow.older
+    else:
+        worker.newest = flow.older
+    flow.id = 0
+    flow.newer = worker.free
+    worker.free = flow
+    linux.relaxed_add(&worker.flow_count, -1)
+    linux.relaxed_add(&worker.shared.flows, -1)
+    worker.counters.ended[<int>outcome] += 1
+
+
+cdef void count_failure(Worker *worker, int error, const sockaddr_in6 *target) noexcept nogil:
+    """The event loop reads these counters and writes the log line."""
+    error = min(error, ERRNO_COUNT - 1)
+    worker.counters.failures[error] += 1
+    worker.counters.failed_targets[error] = target[0]

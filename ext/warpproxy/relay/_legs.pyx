@@ -1,0 +1,66 @@
+"""The socket options that make a socket a leg."""
+
+from libc.errno cimport errno
+from libc.string cimport strlen
+
+from warpproxy.relay cimport linux
+from warpproxy.relay.linux cimport IPPROTO_TCP, SOL_SOCKET, sockaddr_in6
+from warpproxy.relay.model cimport MIN_UNSENT_BYTES, Settings
+
+
+cdef int prepare_leg(int fd, const Settings *settings) noexcept nogil:
+    """Returns an errno if the algorithm is refused. Accepted sockets inherit all of these."""
+    # If the process dies, both ends must see a reset and not a clean end of stream.
+    set_reset_on_close(fd, True)
+    set_option(fd, SOL_SOCKET, linux.SO_OOBINLINE, 1)
+    set_option(fd, IPPROTO_TCP, linux.TCP_NODELAY, 1)
+    set_option(fd, IPPROTO_TCP, linux.TCP_NOTSENT_LOWAT, MIN_UNSENT_BYTES)
+    set_option(fd, IPPROTO_TCP, linux.TCP_KEEPIDLE, settings.keepalive_idle_s)
+    set_option(fd, IPPROTO_TCP, linux.TCP_KEEPINTVL, settings.keepalive_interval_s)
+    set_option(fd, IPPROTO_TCP, linux.TCP_KEEPCNT, settings.keepalive_probes)
+    set_option(fd, SOL_SOCKET, linux.SO_KEEPALIVE, 1)
+    return set_congestion(fd, settings)
+
+
+cdef int set_congestion(int fd, const Settings *settings) noexcept nogil:
+    cdef const char *name = &settings.congestion[0]
+    if linux.setsockopt(fd, IPPROTO_TCP, linux.TCP_CONGESTION, name, strlen(name)) < 0:
+        return errno
+    return 0
+
+
+cdef void set_connect_timeout(int fd, int timeout_ms) noexcept nogil:
+    set_option(fd, IPPROTO_TCP, linux.TCP_USER_TIMEOUT, timeout_ms)
+
+
+cdef void set_reset_on_close(int fd, bint reset) noexcept nogil:
+    cdef linux.linger value
+    value.l_onoff = reset
+    value.l_linger = 0
+    linux.setsockopt(fd, SOL_SOCKET, linux.SO_LINGER, &value, sizeof(value))
+
+
+cdef void read_peer(int fd, sockaddr_in6 *peer) noexcept nogil:
+    """Unlike getpeername(), this works while connecting and after a reset."""
+    cdef linux.socklen_t length = sizeof(sockaddr_in6)
+    if linux.getsockopt(fd, SOL_SOCKET, linux.SO_PEERNAME, peer, &length) < 0:
+        length = sizeof(linux.sockaddr_in)
+        linux.getsockopt(fd, SOL_SOCKET, linux.SO_PEERNAME, peer, &length)
+
+
+cdef int unacknowledged_bytes(int fd) noexcept nogil:
+    """Sent or not. A FIN counts as one."""
+    cdef int count = 0
+    linux.ioctl(fd, linux.SIOCOUTQ, &count)
+    return count
+
+
+cdef int take_error(int fd) noexcept nogil:
+    cdef int error = 0
+    cdef linux.socklen_t length = sizeof(error)
+    linux.getsockopt(fd, SOL_SOCKET, linux.SO_ERROR, &error, &length)
+    return error
+
+
+cdef inline void set_option(int fd, int level, int name, int value) noexcept nogil:
+    linux.setsockopt(fd, level, name, &value, sizeof(value))

@@ -1,0 +1,133 @@
+"""One relay thread: an epoll loop that holds its lock except while it waits."""
+
+from libc.errno cimport errno
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdlib cimport calloc, free, malloc
+
+from warpproxy.relay cimport linux
+from warpproxy.relay._flow cimport check_closing_flows, end_flow, handle_event
+from warpproxy.relay._forward cimport accept_clients, resume_accepting
+from warpproxy.relay._pipes cimport close_idle_pipes
+from warpproxy.relay.model cimport (
+    COPY_BUFFER_BYTES, LISTENER_TAG, MAX_LISTENERS, RESET, TIMED_OUT, WAKE_TAG,
+    Flow, Shared, Worker, monotonic_us,
+)
+
+
+cdef enum:
+    BATCH_EVENTS = 64
+    SWEEP_EVERY_US = 1000000
+
+
+cdef int init_worker(Worker *worker, Shared *shared, long slot_count) noexcept nogil:
+    """Set up a zeroed worker. Returns an errno; `free_worker` is owed either way."""
+    cdef int index
+    cdef linux.epoll_event event
+    linux.pthread_mutex_init(&worker.lock, NULL)
+    linux.pthread_mutex_init(&worker.gate, NULL)
+    worker.shared = shared
+    for index in range(MAX_LISTENERS):
+        worker.listeners[index].fd = -1
+    worker.epoll_fd = linux.epoll_create1(linux.EPOLL_CLOEXEC)
+    worker.wake_fd = linux.eventfd(0, linux.EFD_CLOEXEC | linux.EFD_NONBLOCK)
+    worker.spare_fd = linux.eventfd(0, linux.EFD_CLOEXEC)
+    worker.buffer = <char *>malloc(COPY_BUFFER_BYTES)
+    # Slots never move, so a late event can be checked against one. Unused ones take no memory.
+    worker.slots = <Flow *>calloc(slot_count, sizeof(Flow))
+    worker.slot_count = slot_count
+    if worker.spare_fd < 0 or worker.buffer == NULL or worker.slots == NULL:
+        return errno
+    event.events = linux.EPOLLIN
+    event.data.u64 = WAKE_TAG
+    if linux.epoll_ctl(worker.epoll_fd, linux.EPOLL_CTL_ADD, worker.wake_fd, &event) < 0:
+        return errno
+    return 0
+
+
+cdef void free_worker(Worker *worker) noexcept nogil:
+    """Resets the flows that are left. The thread must have ended."""
+    while worker.oldest != NULL:
+        end_flow(worker, worker.oldest, RESET)
+    close_idle_pipes(worker)
+    linux.close(worker.epoll_fd)
+    linux.close(worker.wake_fd)
+    linux.close(worker.spare_fd)
+    free(worker.buffer)
+    free(worker.slots)
+    worker.epoll_fd = worker.wake_fd = worker.spare_fd = -1
+    worker.buffer = NULL
+    worker.slots = worker.free = NULL
+    worker.slot_count = 0
+
+
+cdef void lock_worker(Worker *worker) noexcept nogil:
+    # Mutexes are not fair. Whoever waits holds the gate, so a busy worker cannot cut in again.
+    linux.pthread_mutex_lock(&worker.gate)
+    linux.pthread_mutex_lock(&worker.lock)
+    linux.pthread_mutex_unlock(&worker.gate)
+    worker.now_us = monotonic_us()
+
+
+cdef void unlock_worker(Worker *worker) noexcept nogil:
+    linux.pthread_mutex_unlock(&worker.lock)
+
+
+cdef void wake_worker(Worker *worker) noexcept nogil:
+    linux.eventfd_write(worker.wake_fd, 1)
+
+
+cdef void run_worker(Worker *worker) noexcept nogil:
+    cdef linux.epoll_event[BATCH_EVENTS] events
+    cdef int count, index, timeout_ms
+    cdef uint64_t tag, wakes
+    linux.prctl(linux.PR_SET_NAME, "warp-relay")
+    lock_worker(worker)
+    while not worker.stopping:
+        timeout_ms = run_timers(worker)
+        unlock_worker(worker)
+        count = linux.epoll_wait(worker.epoll_fd, events, BATCH_EVENTS, timeout_ms)
+        lock_worker(worker)
+        for index in range(count):
+            tag = events[index].data.u64
+            if tag & LISTENER_TAG:
+                # An accept that finds nobody is costly, so try as many as the worker is busy.
+                accept_clients(worker, <uint32_t>tag - LISTENER_TAG, (count + 3) // 4)
+            elif tag & WAKE_TAG:
+                linux.eventfd_read(worker.wake_fd, &wakes)
+            else:
+                handle_event(worker, tag, events[index].events)
+    unlock_worker(worker)
+
+
+cdef int run_timers(Worker *worker) noexcept nogil:
+    """Returns the milliseconds until the next is due, or -1."""
+    cdef int64_t now_us = worker.now_us
+    if 0 < worker.check_closing_at_us <= now_us:
+        check_closing_flows(worker)
+    if 0 < worker.resume_accepting_at_us <= now_us:
+        resume_accepting(worker)
+    if 0 < worker.sweep_at_us <= now_us:
+        sweep(worker)
+    if not worker.sweep_at_us and (worker.idle_pipe_count or worker.settings.idle_timeout_us):
+        worker.sweep_at_us = now_us + SWEEP_EVERY_US
+    cdef int64_t due_us = earlier(worker.check_closing_at_us, worker.resume_accepting_at_us)
+    due_us = earlier(due_us, worker.sweep_at_us)
+    return (due_us - now_us + 999) // 1000 if due_us else -1
+
+
+cdef inline int64_t earlier(int64_t first_us, int64_t second_us) noexcept nogil:
+    """Of two times, where 0 is never."""
+    return min(first_us, second_us) if first_us and second_us else first_us + second_us
+
+
+cdef void sweep(Worker *worker) noexcept nogil:
+    cdef Flow *flow = worker.oldest if worker.settings.idle_timeout_us else NULL
+    cdef Flow *following
+    while flow != NULL:
+        following = flow.newer
+        if worker.now_us - flow.active_at_us >= worker.settings.idle_timeout_us:
+            end_flow(worker, flow, TIMED_OUT)
+        flow = following
+    if worker.now_us - worker.pipe_used_at_us >= SWEEP_EVERY_US:
+        close_idle_pipes(worker)
+    worker.sweep_at_us = 0

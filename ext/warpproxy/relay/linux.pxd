@@ -1,0 +1,126 @@
+# The parts of libc and Linux that the relay calls.
+
+from libc.stdint cimport uint16_t, uint32_t, uint64_t
+
+
+cdef extern from "<sys/socket.h>" nogil:
+    ctypedef unsigned int socklen_t
+
+    struct sockaddr:
+        unsigned short sa_family
+
+    struct linger:
+        int l_onoff
+        int l_linger
+
+    enum:
+        AF_INET, AF_INET6, SOCK_STREAM, SOCK_NONBLOCK, SOCK_CLOEXEC, SHUT_WR
+        SOL_SOCKET, SO_ERROR, SO_KEEPALIVE, SO_LINGER, SO_MARK, SO_OOBINLINE, SO_PEERNAME
+        MSG_NOSIGNAL, MSG_OOB, MSG_TRUNC
+
+    int socket(int family, int kind, int protocol)
+    int accept4(int fd, sockaddr *peer, socklen_t *length, int flags)
+    int connect(int fd, const sockaddr *peer, socklen_t length)
+    int shutdown(int fd, int how)
+    int sockatmark(int fd)
+    int getsockopt(int fd, int level, int name, void *value, socklen_t *length)
+    int setsockopt(int fd, int level, int name, const void *value, socklen_t length)
+    ssize_t recv(int fd, void *buffer, size_t length, int flags)
+    ssize_t send(int fd, const void *buffer, size_t length, int flags)
+
+
+cdef extern from "<netinet/in.h>" nogil:
+    enum:
+        IPPROTO_TCP
+
+    struct sockaddr_in:
+        pass
+
+    struct sockaddr_in6:
+        uint16_t sin6_family
+
+
+cdef extern from "<linux/tcp.h>" nogil:
+    enum:
+        TCP_CONGESTION, TCP_INFO, TCP_NODELAY, TCP_NOTSENT_LOWAT, TCP_USER_TIMEOUT
+        TCP_KEEPCNT, TCP_KEEPIDLE, TCP_KEEPINTVL
+
+    struct tcp_info:
+        uint64_t tcpi_bytes_received
+
+
+cdef extern from "<sys/ioctl.h>" nogil:
+    int ioctl(int fd, unsigned long request, int *value)
+
+
+cdef extern from "<linux/sockios.h>" nogil:
+    enum:
+        SIOCOUTQ, SIOCOUTQNSD
+
+
+cdef extern from "<fcntl.h>" nogil:
+    enum:
+        O_CLOEXEC, O_NONBLOCK, F_SETPIPE_SZ, SPLICE_F_MOVE, SPLICE_F_NONBLOCK
+
+    int fcntl(int fd, int command, int value)
+    ssize_t splice(int source, void *at, int sink, void *to, size_t length, unsigned int flags)
+
+
+cdef extern from "<unistd.h>" nogil:
+    int close(int fd)
+    int pipe2(int *ends, int flags)
+    ssize_t read(int fd, void *buffer, size_t length)
+
+
+cdef extern from "<sys/epoll.h>" nogil:
+    enum:
+        EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLL_CTL_DEL, EPOLL_CTL_MOD
+
+    const uint32_t EPOLLIN, EPOLLOUT, EPOLLPRI, EPOLLERR, EPOLLHUP, EPOLLRDHUP
+    const uint32_t EPOLLET, EPOLLEXCLUSIVE
+
+    ctypedef union epoll_data_t:
+        uint64_t u64
+
+    struct epoll_event:
+        uint32_t events
+        epoll_data_t data
+
+    int epoll_create1(int flags)
+    int epoll_ctl(int epoll, int operation, int fd, epoll_event *event)
+    int epoll_wait(int epoll, epoll_event *events, int capacity, int timeout_ms)
+
+
+cdef extern from "<sys/eventfd.h>" nogil:
+    enum:
+        EFD_CLOEXEC, EFD_NONBLOCK
+
+    int eventfd(unsigned int value, int flags)
+    int eventfd_read(int fd, uint64_t *value)
+    int eventfd_write(int fd, uint64_t value)
+
+
+cdef extern from "<sys/prctl.h>" nogil:
+    enum:
+        PR_SET_NAME
+
+    int prctl(int option, const char *name)
+
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef struct pthread_mutex_t:
+        pass
+
+    int pthread_mutex_init(pthread_mutex_t *mutex, void *attributes)
+    int pthread_mutex_lock(pthread_mutex_t *mutex)
+    int pthread_mutex_trylock(pthread_mutex_t *mutex)
+    int pthread_mutex_unlock(pthread_mutex_t *mutex)
+
+
+cdef extern from * nogil:
+    """
+    #define relaxed_add(counter, step) __atomic_add_fetch(counter, step, __ATOMIC_RELAXED)
+    #define relaxed_load(counter) __atomic_load_n(counter, __ATOMIC_RELAXED)
+    """
+    long relaxed_add(long *counter, long step)
+    long relaxed_load(long *counter)

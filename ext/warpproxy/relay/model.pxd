@@ -1,0 +1,171 @@
+# The relay's state. A worker's lock guards the worker and all its flows.
+
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+
+from warpproxy.relay.linux cimport pthread_mutex_t, sockaddr_in6
+
+
+cdef enum:
+    CLIENT = 0
+    SERVER = 1
+    MAX_LISTENERS = 2048
+    MAX_IDLE_PIPES = 64
+    COPY_BUFFER_BYTES = 262144
+    ERRNO_COUNT = 256
+    # Stands in for an errno when `max_flows` refuses a connection.
+    FLOW_LIMIT_REACHED = 0
+    # Keeps a fast flow fed until its rate has been measured.
+    MIN_UNSENT_BYTES = 131072
+
+
+# An epoll tag is a flow's generation << 32 | slot << 1 | side, or one of these plus an index.
+cdef enum:
+    LISTENER_TAG = 0x40000000
+    WAKE_TAG = 0x20000000
+
+
+# How far the stream that a leg sends us has got.
+cdef enum Stream:
+    FLOWING
+    ENDED        # we have read up to its FIN
+    END_PASSED   # and have sent a FIN on the other leg
+    CUT          # we have read all that came before a reset or a timeout
+
+
+cdef enum Outcome:
+    CLOSED
+    RESET
+    TIMED_OUT
+    DIAL_FAILED
+    HANDED_OVER
+    OUTCOME_COUNT
+
+
+cdef struct Settings:
+    long max_flows
+    int max_pipes
+    int pipe_bytes
+    bint splice
+    int connect_timeout_ms
+    int64_t idle_timeout_us
+    int64_t reset_timeout_us
+    int keepalive_idle_s
+    int keepalive_interval_s
+    int keepalive_probes
+    char congestion[16]
+
+
+cdef struct Pipe:
+    int read_fd
+    int write_fd
+
+
+# One socket, and the stream that we read from it and write to the other leg.
+cdef struct Leg:
+    int fd
+    int error
+    uint8_t stream
+    uint8_t broken          # reset or timed out: what it had received can still be read
+    uint8_t readable
+    uint8_t writable
+    uint8_t just_polled     # no read since epoll last described it
+    uint8_t fin_waiting
+    uint8_t urgent_waiting
+    uint8_t bulk
+    # Read and not yet written: `held_bytes` in the pipe, or else in `copy` from `copy_offset`.
+    uint8_t held_is_urgent
+    uint32_t held_bytes
+    uint32_t copy_offset
+    char *copy
+    Pipe pipe
+    uint64_t bytes_read
+    uint64_t bytes_passed
+    # The other leg's TCP_NOTSENT_LOWAT, and the last measurement behind it.
+    uint32_t unsent_limit_bytes
+    uint64_t measured_sent_bytes
+    int64_t measured_at_us
+    sockaddr_in6 peer
+
+
+cdef struct Flow:
+    uint64_t id             # 0 in a free slot
+    uint32_t generation
+    uint8_t mode
+    uint8_t connecting
+    uint8_t closing
+    int64_t opened_at_us
+    int64_t active_at_us
+    Flow *older
+    Flow *newer             # in a free slot, the next free one
+    # While closing: the flow waits for acknowledgements, which epoll does not report.
+    Flow *previous_closing
+    Flow *next_closing
+    int64_t check_at_us
+    int64_t progress_at_us
+    uint64_t acknowledged_bytes
+    uint64_t discarded_bytes
+    Leg legs[2]
+
+
+cdef struct Listener:
+    int fd
+    uint32_t dial_mark
+    sockaddr_in6 target
+
+
+cdef struct Counters:
+    uint64_t opened
+    uint64_t ended[<int>OUTCOME_COUNT]
+    uint64_t bytes_from[2]
+    uint64_t bytes_spliced
+    uint64_t pipe_shortages
+    uint64_t failures[<int>ERRNO_COUNT]
+    sockaddr_in6 failed_targets[<int>ERRNO_COUNT]
+
+
+cdef struct Shared:
+    long flows
+    long last_flow_id
+    int worker_count
+    Worker *workers
+
+
+cdef struct Worker:
+    pthread_mutex_t lock
+    pthread_mutex_t gate
+    Shared *shared
+    Settings settings
+    bint stopping
+    int epoll_fd
+    int wake_fd
+    int spare_fd
+    int64_t now_us
+    char *buffer
+
+    Flow *slots
+    long slot_count
+    long slots_used
+    long flow_count
+    Flow *free
+    Flow *oldest
+    Flow *newest
+    Flow *closing
+    int64_t check_closing_at_us
+    int64_t sweep_at_us
+
+    int pipe_count
+    int idle_pipe_count
+    int64_t pipe_used_at_us
+    int64_t pipe_retry_at_us
+    Pipe idle_pipes[<int>MAX_IDLE_PIPES]
+
+    int64_t resume_accepting_at_us
+    Listener listeners[<int>MAX_LISTENERS]
+    Counters counters
+
+
+cdef inline int64_t monotonic_us() noexcept nogil:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return <int64_t>now.tv_sec * 1000000 + now.tv_nsec // 1000

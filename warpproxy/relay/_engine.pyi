@@ -1,0 +1,50 @@
+from typing import TypedDict, type_check_only
+
+from warpproxy.config.relay import RelayConfig
+from warpproxy.relay.saved import FlowState
+
+@type_check_only
+class Counters(TypedDict):
+    opened: int
+    ended: list[int]
+    bytes_to_server: int
+    bytes_to_client: int
+    bytes_spliced: int
+    pipes: int
+    pipe_shortages: int
+    #: errno (0 for the flow limit), how often, and the last target as a packed sockaddr.
+    failures: list[tuple[int, int, bytes]]
+
+class Engine:
+    def __init__(self, worker_count: int, slot_count: int) -> None: ...
+    def run(self, index: int) -> None:
+        """Be this worker until `stop`."""
+
+    def stop(self) -> None: ...
+    def release(self) -> None:
+        """Reset every flow and close every descriptor, once every `run` has returned."""
+
+    def configure(
+        self, config: RelayConfig, max_flows: int, max_pipes: int, congestion: bytes
+    ) -> None: ...
+    def prepare(self, fd: int) -> None: ...
+    def set_listener(self, index: int, fd: int, target: bytes, dial_mark: int) -> None:
+        """Accept on a borrowed descriptor and dial a packed sockaddr. -1 stops that."""
+
+    def adopt(
+        self, client_fd: int, server_fd: int, mode: int, saved: FlowState | None = None
+    ) -> None:
+        """Owns both descriptors unless it raises."""
+
+    def export_flow(self) -> tuple[int, int, int, FlowState] | None:
+        """Give up one flow, as the arguments of `adopt`."""
+
+    @property
+    def flow_count(self) -> int: ...
+    def flows(
+        self, index: int, after_id: int, limit: int
+    ) -> list[tuple[int, int, bytes, bytes, str, float, float, int, int]]:
+        """A worker's flows, in the order of FlowStatus's fields."""
+
+    def counters(self, index: int) -> Counters: ...
+    def busy_descriptors(self, within_us: int) -> list[int]: ...

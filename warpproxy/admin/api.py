@@ -44,6 +44,8 @@ class Api:
                 "algorithm": self._link.sender.algorithm,
                 "observe_only": self._link.sender.observe_only,
                 "fallback_reason": self._runtime.congestion.fallback_reason,
+                "stripping_timestamps": self._runtime.dial_mark != 0,
+                "timestamps_problem": self._runtime.timestamps_problem,
                 "flows": stats.flows,
                 "bytes_to_server": stats.bytes_to_server,
                 "bytes_to_client": stats.bytes_to_client,
@@ -89,8 +91,9 @@ class Api:
     async def act(self, request: web.Request) -> web.Response:
         work = self._runtime.admin_actions.get(request.match_info["action"])
         if work is None:
-            known = ", ".join(self._runtime.admin_actions) or "none"
-            raise web.HTTPNotFound(text=f"no such action; this proxy has: {known}")
+            raise web.HTTPNotFound
+        if request.method != "POST":
+            raise web.HTTPMethodNotAllowed(request.method, ["POST"])
         return web.json_response(await self._link.on_proxy_loop(work))
 
     def _path(self, entry: RankedPath, ranking: Ranking) -> dict[str, Any]:

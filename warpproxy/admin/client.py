@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import socket
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,6 +31,23 @@ class AdminClient:
     def post(self, route: str) -> dict[str, Any]:
         with self._open("POST", route, {}, _TIMEOUT_S) as response:
             return self._decode(response)
+
+    def snapshot(self, limit: int | None) -> dict[str, Any]:
+        """The status, and the first page of paths."""
+        return {"status": self.get("/api/v1/status"), **self.get("/api/v1/paths", limit=limit)}
+
+    def paths_to(self, peer: str) -> list[dict[str, Any]]:
+        """The paths to an address or a name, of which there is at least one."""
+        paths = [
+            path
+            for address in _resolve(peer)
+            for path in self.get("/api/v1/paths", peer=address)["paths"]
+        ]
+        if not paths:
+            raise WarpproxyError(
+                f"the proxy has no path to {peer}: `warpproxy top` lists the peers that it sends to"
+            )
+        return paths
 
     def stream(self, route: str, silence_s: float, **query: object) -> Iterator[bytes]:
         """The body as it arrives, which may pause for `silence_s`."""
@@ -82,3 +100,13 @@ class AdminClient:
         return WarpproxyError(
             f"what answers at {self.address} is not warpproxy's admin server: check --admin"
         )
+
+
+def _resolve(peer: str) -> list[str]:
+    try:
+        found = socket.getaddrinfo(peer.strip("[]"), None, type=socket.SOCK_STREAM)
+    except (OSError, ValueError):
+        raise WarpproxyError(
+            f"{peer!r} is neither an IP address nor a name that resolves: give it with no port"
+        ) from None
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))

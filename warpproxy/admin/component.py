@@ -40,9 +40,7 @@ class AdminServer(Component):
         self.address = Address(*self._socket.getsockname()[:2])
         loop = asyncio.get_running_loop()
         self._link = ProxyLink(self.runtime, loop, self._guard(self.runtime.config))
-        executor = ThreadPoolExecutor(1, "admin")
-        self._thread = loop.run_in_executor(executor, self._run, self._link, self._socket.dup())
-        executor.shutdown(wait=False)
+        await self.resume()
         log.info("admin server at http://%s/", self.address)
 
     async def reload(self, config: Config) -> None:
@@ -52,16 +50,28 @@ class AdminServer(Component):
     async def drain(self) -> None:
         # While draining we still answer, unless our successor does so on the same socket.
         if self.runtime.shared_with_peer:
-            await self.stop()
+            await self._end_thread()
+
+    async def resume(self) -> None:
+        if self._thread is None and self._link is not None and self._socket is not None:
+            self._stop_request = Future()
+            executor = ThreadPoolExecutor(1, "admin")
+            self._thread = asyncio.get_running_loop().run_in_executor(
+                executor, self._run, self._link, self._socket.dup()
+            )
+            executor.shutdown(wait=False)
 
     async def stop(self) -> None:
+        await self._end_thread()
+        if self._socket is not None:
+            self.runtime.sockets.release(self._socket)
+            self._socket = None
+
+    async def _end_thread(self) -> None:
         if self._thread is not None:
             thread, self._thread = self._thread, None
             self._stop_request.set_result(None)
             await thread
-        if self._socket is not None:
-            self.runtime.sockets.release(self._socket)
-            self._socket = None
 
     def _guard(self, config: Config) -> Guard:
         assert self.address is not None

@@ -51,6 +51,11 @@ class _ProxyCollector(Collector):
             "1 if the eBPF algorithm could not be loaded and a stock one sends.",
             self._runtime.congestion.fallback_reason is not None,
         )
+        yield _gauge(
+            "timestamps_fallback",
+            "1 if TCP timestamps should be stripped and cannot be.",
+            self._runtime.timestamps_problem is not None,
+        )
 
     def _relay(self) -> Iterator[Metric]:
         stats = self._runtime.relay.stats()

@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import socket
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from http import HTTPStatus
+from importlib.resources import files
 
 from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
@@ -27,6 +29,14 @@ _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'none'",
     "Server": "warpproxy",
     "X-Content-Type-Options": "nosniff",
+}
+_ASSETS = {
+    "/": ("index.html", "text/html"),
+    "/static/dashboard.css": ("dashboard.css", "text/css"),
+    "/static/dashboard.js": ("dashboard.js", "text/javascript"),
+    "/static/chart.js": ("chart.js", "text/javascript"),
+    "/static/units.js": ("units.js", "text/javascript"),
+    "/static/icon.svg": ("icon.svg", "image/svg+xml"),
 }
 
 
@@ -75,7 +85,8 @@ def _application(link: ProxyLink) -> web.Application:
             web.get("/api/v1/flows", api.flows),
             web.get("/api/v1/paths", api.paths),
             web.get("/api/v1/paths/{id:[0-9]{1,18}}/history", api.history),
-            web.post("/api/v1/{action}", api.act),
+            web.route("*", "/api/v1/{action}", api.act),
+            *(web.get(route, _asset(*asset)) for route, asset in _ASSETS.items()),
         ]
     )
     return app
@@ -114,6 +125,16 @@ def _error(status: int, reason: str) -> web.Response:
 def _probe_answer(problem: str | None) -> web.Response:
     status = HTTPStatus.SERVICE_UNAVAILABLE if problem else HTTPStatus.OK
     return web.Response(text=f"{problem or 'ok'}\n", status=status)
+
+
+def _asset(name: str, content_type: str) -> Callable[[web.Request], Awaitable[web.Response]]:
+    # Read now, so that an upgrade on disk cannot pair a new page with this old API.
+    body = (files(__package__) / "static" / name).read_bytes()
+
+    async def asset(request: web.Request) -> web.Response:
+        return web.Response(body=body, content_type=content_type, charset="utf-8")
+
+    return asset
 
 
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:

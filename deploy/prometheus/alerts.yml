@@ -1,0 +1,70 @@
+# Alert rules for warpproxy. They expect the scrape job to be named "warpproxy".
+# Jitter raises no alert: it is what the proxy is there to ride out.
+groups:
+  - name: warpproxy
+    rules:
+      - alert: WarpproxyDown
+        expr: up{job="warpproxy"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer scrapes."
+      - alert: WarpproxyNotReady
+        expr: warpproxy_ready == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} takes no new connections. /readyz says why."
+      - alert: WarpproxyFallback
+        expr: warpproxy_congestion_fallback == 1 or warpproxy_timestamps_fallback == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} runs without its kernel support. Run warpproxy doctor."
+      - alert: WarpproxyAtLimit
+        expr: increase(warpproxy_flows_refused_total[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} turns connections away: out of {{ $labels.limit }}."
+      - alert: WarpproxyNearFlowLimit
+        expr: warpproxy_flows / warpproxy_max_flows > 0.8
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} holds over 80% of the flows that it can."
+      - alert: WarpproxyPathCongested
+        expr: >-
+          sum without (verdict) (avg_over_time(warpproxy_path_verdict{verdict=~"congestion|both"}[5m])) > 0.5
+          and avg_over_time(warpproxy_path_queue_seconds[5m]) > 0.01
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The path from {{ $labels.instance }} to {{ $labels.peer }} has a standing queue."
+      - alert: WarpproxyPathLossy
+        expr: >-
+          avg_over_time(warpproxy_path_loss_ratio[5m]) > 0.03
+          and rate(warpproxy_path_retransmitted_packets_total[5m]) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The path from {{ $labels.instance }} to {{ $labels.peer }} loses over 3% of its packets."
+      - alert: WarpproxyStraggler
+        expr: avg_over_time(warpproxy_path_straggler[5m]) > 0.8
+        for: 10m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.peer }} is the straggler of {{ $labels.instance }}. Run warpproxy explain."
+      - alert: WarpproxyInterfaceErrors
+        expr: rate(warpproxy_interface_errors_total[5m]) / rate(warpproxy_interface_packets_total[5m]) > 0.0001
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.device }} on {{ $labels.instance }} damages packets: a bad link, not a busy one."
+      - alert: WarpproxyInterfaceDrops
+        expr: >-
+          rate(warpproxy_interface_drops_total[5m]) / rate(warpproxy_interface_packets_total[5m]) > 0.01
+          and rate(warpproxy_interface_drops_total[5m]) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.device }} on {{ $labels.instance }} drops packets: the link or the host is busy."

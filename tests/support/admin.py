@@ -1,0 +1,101 @@
+"""A real admin server in front of paths and flows that a test makes up."""
+
+import asyncio
+import contextlib
+import http.client
+import json
+import threading
+from dataclasses import fields
+from types import SimpleNamespace
+
+from warpproxy.admin.component import AdminServer
+from warpproxy.config import Config
+from warpproxy.congestion import Limiter, PathSample, PathStatus, Verdict
+from warpproxy.relay import Limit, RelayStats
+from warpproxy.runtime import Phase, Runtime
+from warpproxy.sockets import SocketRegistry
+
+TOKEN = "0123456789abcdef0123"
+JITTERY = {"verdict": Verdict.JITTER, "jitter_us": 11_000.0, "limited_by": Limiter.CONGESTION}
+CONGESTED = {"verdict": Verdict.CONGESTION, "queue_us": 35_000.0, "limited_by": Limiter.CONGESTION}
+SLOW_RECEIVER = {"limited_by": Limiter.RECEIVER, "delivery_rate_bps": 2e6}
+
+
+def _zeros(kind):
+    return {field.name: 0 for field in fields(kind)}
+
+
+def make_path(number, **changes):
+    healthy = {
+        "id": number,
+        "peer": f"10.0.{number // 250}.{number % 250}",
+        "flows": 1,
+        "verdict": Verdict.CLEAR,
+        "confidence": 0.9,
+        "state": "cruise",
+        "limited_by": Limiter.SENDER,
+        "rtt_us": 40_000.0,
+        "base_rtt_us": 40_000.0,
+        "delivery_rate_bps": 90e6,
+        "pacing_rate_bps": 96e6,
+    }
+    return PathStatus(**_zeros(PathStatus) | healthy | changes)
+
+
+def make_sample(age_s, verdict, rtt_us, floor_us):
+    given = {"age_s": age_s, "verdict": verdict, "rtt_us": rtt_us, "floor_us": floor_us}
+    return PathSample(**_zeros(PathSample) | given | {"base_rtt_us": 40_000.0})
+
+
+class StagedAdmin:
+    """Set `paths`, `samples` and `flows`, and ask the server about them."""
+
+    def __init__(self, **settings):
+        self.paths, self.samples, self.flows = [], [], []
+        congestion = SimpleNamespace(
+            algorithm="warp",
+            fallback_reason=None,
+            paths=lambda: self.paths,
+            history=lambda path_id: self.samples,
+        )
+        relay = SimpleNamespace(stats=self._stats, flows=self._flows)
+        config = Config.model_validate({"admin": {"listen": "127.0.0.1:0", **settings}})
+        self.runtime = Runtime(config, relay, congestion, SocketRegistry(), lambda: None)
+        self.runtime.phase = Phase.READY
+        self.server = AdminServer(self.runtime)
+        self.loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self.loop.run_forever)
+
+    def __enter__(self):
+        self._thread.start()
+        self.call(self.server.start())
+        self.port = self.server.address.port
+        self.address = f"127.0.0.1:{self.port}"
+        return self
+
+    def __exit__(self, *error):
+        self.call(self.server.stop())
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self._thread.join()
+        self.loop.close()
+
+    def call(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(30)
+
+    def request(self, route, method="GET", **headers):
+        with contextlib.closing(http.client.HTTPConnection(self.address, timeout=30)) as connection:
+            connection.request(method, route, headers=headers)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def get_json(self, route):
+        status, body = self.request(route)
+        assert status == 200, body
+        return json.loads(body)
+
+    def _flows(self, after_id, limit):
+        return [flow for flow in self.flows if flow.id > after_id][:limit]
+
+    def _stats(self):
+        counts = {"flows_ended": {"closed": 0}, "refused": dict.fromkeys(Limit, 0)}
+        return RelayStats(**_zeros(RelayStats) | counts | {"flows": len(self.flows)})

@@ -1,0 +1,121 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.admin import CONGESTED, JITTERY, SLOW_RECEIVER, make_path
+from warpproxy.admin import units
+from warpproxy.admin.diagnosis import Diagnosis, diagnose, rank
+from warpproxy.admin.explanation import Sender, action, cubic_estimate_bps, finding
+from warpproxy.admin.path_metrics import SeriesSlots
+from warpproxy.congestion import Limiter, Verdict
+
+FULL = {"limited_by": Limiter.CONGESTION}
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected", "evidence"),
+    [
+        ({}, Diagnosis.HEALTHY, "base of 40 ms"),
+        (FULL, Diagnosis.FULL, "carries 90 Mbit/s"),
+        (JITTERY, Diagnosis.JITTER, "varies by 11 ms"),
+        (CONGESTED, Diagnosis.CONGESTION, "queue of 35 ms"),
+        (CONGESTED | JITTERY | {"verdict": Verdict.BOTH}, Diagnosis.BOTH, "11 ms on top"),
+        (JITTERY | SLOW_RECEIVER, Diagnosis.SLOW_RECEIVER, "rate at 2.0 Mbit/s"),
+        ({"limited_by": Limiter.OPERATOR}, Diagnosis.CAPPED, "holds it at 90 Mbit/s"),
+        ({"loss_ratio": 0.01}, Diagnosis.LOSS, "1.0% of packets"),
+        (CONGESTED | {"idle_s": 30}, Diagnosis.IDLE, "30 s; the last verdict was congestion"),
+    ],
+)
+def test_a_finding_gives_its_evidence(changes, expected, evidence):
+    path = make_path(1, **changes)
+    assert diagnose(path) is expected
+    assert evidence in finding(path, expected)
+
+
+def test_only_warp_claims_to_act():
+    path = make_path(1, **JITTERY)
+    assert "holds its window" in action(path, Diagnosis.JITTER, Sender("warp"))
+    assert "does not act" in action(path, Diagnosis.JITTER, Sender("bbr"))
+    assert "would pace" in action(path, Diagnosis.JITTER, Sender("cubic", observe_only=True))
+
+
+def test_cubic_is_estimated_only_under_loss_that_is_not_ours():
+    path = make_path(1, loss_ratio=0.005)
+    assert cubic_estimate_bps(path, Diagnosis.LOSS) == pytest.approx(5e6, rel=0.01)
+    assert cubic_estimate_bps(path, Diagnosis.CONGESTION) is None
+    assert cubic_estimate_bps(make_path(1), Diagnosis.JITTER) is None
+
+
+@pytest.mark.parametrize("trouble", [JITTERY, CONGESTED, SLOW_RECEIVER, {"loss_ratio": 0.02}])
+def test_the_one_bad_peer_is_the_straggler(trouble):
+    noisy_lan = {"verdict": Verdict.JITTER, "base_rtt_us": 30.0, "jitter_us": 200.0}
+    ranking = rank([make_path(1, **FULL), make_path(2, **noisy_lan), make_path(3, **trouble)])
+    assert ranking.straggler is ranking.paths[0]
+    assert ranking.straggler.status.id == 3
+
+
+@pytest.mark.parametrize(
+    "paths",
+    [
+        [],
+        [JITTERY],
+        [{}, {}, FULL],
+        [FULL, FULL],
+        [JITTERY, JITTERY, {}],
+        [CONGESTED | {"idle_s": 60}, {}],
+    ],
+)
+def test_no_straggler_unless_one_peer_stands_out(paths):
+    assert rank(make_path(n, **changes) for n, changes in enumerate(paths)).straggler is None
+
+
+def test_a_narrow_clean_link_is_a_straggler():
+    ranking = rank([make_path(1, **FULL), make_path(2, **FULL, delivery_rate_bps=9e6)])
+    assert ranking.straggler.status.id == 2
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(
+    st.sampled_from(Verdict),
+    st.sampled_from(Limiter),
+    st.lists(st.floats(0, 1e10), min_size=5, max_size=5),
+    st.floats(0, 1),
+)
+def test_any_path_can_be_explained(verdict, limiter, values, loss_ratio):
+    names = ("rtt_us", "base_rtt_us", "queue_us", "jitter_us", "delivery_rate_bps")
+    numbers = dict(zip(names, values, strict=True))
+    path = make_path(1, verdict=verdict, limited_by=limiter, loss_ratio=loss_ratio, **numbers)
+    worst, idle = rank([make_path(0, idle_s=9), path]).paths
+    assert idle.diagnosis is Diagnosis.IDLE
+    assert finding(path, worst.diagnosis).endswith(".")
+    assert action(path, worst.diagnosis, Sender("warp")).endswith(".")
+
+
+def test_units_round_into_the_next_one():
+    assert [units.duration(us) for us in (0, 999.6, 9960, 2.5e6)] == [
+        "0 us",
+        "1.0 ms",
+        "10 ms",
+        "2.5 s",
+    ]
+    assert [units.rate(bps) for bps in (12, 999_900, 94.2e6)] == [
+        "12 bit/s",
+        "1.0 Mbit/s",
+        "94 Mbit/s",
+    ]
+
+
+def test_series_keep_their_paths_until_those_idle_or_a_straggler_comes():
+    slots = SeriesSlots()
+
+    def shown(*paths):
+        return {entry.status.id: labels for labels, entry in slots.assign(rank(paths), 2)}
+
+    first, second = make_path(1, peer="::1"), make_path(2, peer="::1")
+    assert shown(first, second) == {1: ("::1", "0"), 2: ("::1", "1")}
+    assert shown(make_path(0, **FULL), first, second).keys() == {1, 2}
+    assert shown(make_path(0), make_path(1, idle_s=9), second) == {
+        0: ("10.0.0.0", "0"),
+        2: ("::1", "1"),
+    }
+    assert 7 in shown(make_path(0), second, make_path(7, **CONGESTED))

@@ -1,0 +1,116 @@
+// A path's RTT, floor and base over time, coloured by verdict.
+
+import { duration, rate } from "./units.js";
+
+const MARGIN = { left: 52, right: 4, top: 9, bottom: 28 };
+const GAP_S = 1; // Samples further apart than this are not joined: the path was idle.
+
+function shape(tag, attributes, text = "") {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.textContent = text;
+  return element;
+}
+
+// A round top for the axis. A few freak samples are clipped, or they would flatten the rest.
+function ceilingUs(samples) {
+  const sorted = samples.map((sample) => sample.rtt_us).sort((a, b) => a - b);
+  const top = Math.max(1.1 * (sorted[Math.floor(0.99 * sorted.length)] ?? 0), 100);
+  const decade = 10 ** Math.floor(Math.log10(top));
+  return decade * [1, 2, 3, 4, 6, 8, 10].find((step) => step * decade >= top);
+}
+
+// Unbroken stretches with one verdict. Each starts at the last sample of the one before it.
+function stretches(samples) {
+  const found = [];
+  samples.forEach((sample, index) => {
+    const before = samples[index - 1];
+    const joined = before && before.age_s - sample.age_s <= GAP_S;
+    if (joined && before.verdict === sample.verdict) found.at(-1).samples.push(sample);
+    else found.push({ verdict: sample.verdict, samples: [joined ? before : sample, sample] });
+  });
+  return found;
+}
+
+export class Chart {
+  constructor(figure) {
+    this.svg = figure.querySelector("svg");
+    this.tooltip = figure.querySelector("output");
+    this.samples = [];
+    this.spanS = 60;
+    this.pointerX = null;
+    figure.addEventListener("pointermove", (event) => {
+      this.point(event.clientX - this.svg.getBoundingClientRect().left);
+    });
+    figure.addEventListener("pointerleave", () => this.point(null));
+  }
+
+  x(ageS) {
+    return this.right - (ageS / this.spanS) * (this.right - MARGIN.left);
+  }
+
+  draw(samples = this.samples, spanS = this.spanS) {
+    const { width, height } = this.svg.getBoundingClientRect();
+    this.samples = samples.filter((sample) => sample.age_s <= spanS);
+    this.spanS = spanS;
+    this.right = width - MARGIN.right;
+    this.bottom = height - MARGIN.bottom;
+    const topUs = ceilingUs(this.samples);
+    const y = (us) => this.bottom - Math.min(us / topUs, 1) * (this.bottom - MARGIN.top);
+    const trace = (points, field) =>
+      points.map((point) => `${this.x(point.age_s).toFixed(1)},${y(point[field]).toFixed(1)}`).join("L");
+
+    const shapes = this.axes(topUs, y, height);
+    let floor = "";
+    let base = "";
+    for (const { verdict, samples: points } of stretches(this.samples)) {
+      const rtt = `M${trace(points, "rtt_us")}`;
+      const strip = `M${this.x(points[0].age_s)},${this.bottom + 6}H${this.x(points.at(-1).age_s) + 0.5}`;
+      const band = `${rtt}L${trace([...points].reverse(), "floor_us")}Z`;
+      shapes.push(
+        shape("path", { class: "band", "data-tone": verdict, d: band }),
+        shape("path", { class: "rtt", "data-tone": verdict, d: rtt }),
+        shape("path", { class: "verdict", "data-tone": verdict, d: strip }),
+      );
+      floor += `M${trace(points, "floor_us")}`;
+      base += `M${trace(points, "base_rtt_us")}`;
+    }
+    this.cursor = shape("path", { class: "cursor" });
+    shapes.push(shape("path", { class: "base", d: base }), shape("path", { class: "floor", d: floor }));
+    this.svg.replaceChildren(...shapes, this.cursor);
+    this.point(this.pointerX);
+  }
+
+  axes(topUs, y, height) {
+    const shapes = [];
+    for (const us of [0, topUs / 2, topUs]) {
+      const label = { x: MARGIN.left - 8, y: y(us) + 4, "text-anchor": "end" };
+      shapes.push(
+        shape("path", { class: "grid", d: `M${MARGIN.left},${y(us)}H${this.right}` }),
+        shape("text", label, us ? duration(us) : "0"),
+      );
+    }
+    ["end", "middle", "middle", "start"].forEach((anchor, third) => {
+      const ageS = (third * this.spanS) / 3;
+      const label = { x: this.x(ageS), y: height - 4, "text-anchor": anchor };
+      shapes.push(shape("text", label, ageS ? `${ageS} s ago` : "now"));
+    });
+    return shapes;
+  }
+
+  point(pointerX) {
+    this.pointerX = pointerX;
+    this.tooltip.hidden = pointerX === null || !this.samples.length;
+    if (this.tooltip.hidden) return this.cursor?.removeAttribute("d");
+    const distance = (sample) => Math.abs(this.x(sample.age_s) - pointerX);
+    const nearest = this.samples.reduce((a, b) => (distance(a) <= distance(b) ? a : b));
+    const x = this.x(nearest.age_s);
+    this.cursor.setAttribute("d", `M${x},${MARGIN.top}V${this.bottom}`);
+    this.tooltip.textContent =
+      `${nearest.age_s.toFixed(1)} s ago: ${nearest.verdict}\n` +
+      `RTT ${duration(nearest.rtt_us)}, floor ${duration(nearest.floor_us)}\n` +
+      rate(nearest.delivery_rate_bps);
+    const width = this.tooltip.offsetWidth;
+    this.tooltip.style.left = `${x + width + 10 > this.right ? x - width - 10 : x + 10}px`;
+  }
+}

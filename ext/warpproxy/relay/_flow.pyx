@@ -7,7 +7,7 @@
     both legs broke               -                                        close both
 """
 
-from libc.errno cimport ECONNRESET, ENOMEM, EPIPE, errno
+from libc.errno cimport ECONNRESET, ENOMEM, EPIPE
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memset
 
@@ -32,7 +32,6 @@ cdef enum:
 
 cdef Flow *open_flow(Worker *worker, int client_fd, int server_fd) noexcept nogil:
     """Start to watch a pair. On failure returns NULL with errno set, and closes nothing."""
-    global errno
     cdef Flow *flow = worker.free
     if flow != NULL:
         worker.free = flow.newer
@@ -40,7 +39,7 @@ cdef Flow *open_flow(Worker *worker, int client_fd, int server_fd) noexcept nogi
         flow = &worker.slots[worker.slots_used]
         worker.slots_used += 1
     else:
-        errno = ENOMEM
+        linux.set_errno(ENOMEM)
         return NULL
     cdef uint32_t generation = flow.generation + 1
     memset(flow, 0, sizeof(Flow))

@@ -119,8 +119,11 @@ cdef extern from "<pthread.h>" nogil:
 
 cdef extern from * nogil:
     """
+    #include <errno.h>
+    #define set_errno(value) (errno = (value))
     #define relaxed_add(counter, step) __atomic_add_fetch(counter, step, __ATOMIC_RELAXED)
     #define relaxed_load(counter) __atomic_load_n(counter, __ATOMIC_RELAXED)
     """
+    void set_errno(int value)
     long relaxed_add(long *counter, long step)
     long relaxed_load(long *counter)

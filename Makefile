@@ -3,13 +3,17 @@
 PYTHON ?= python3
 DEMO_PACKAGES := iproute2 libbpf1 nftables
 TEST_PACKAGES := \
+	chromium \
+	chromium-driver \
 	conntrack \
 	curl \
 	git \
 	iperf3 \
 	bpftool
+# Installing these would start a server, so they are only unpacked. The first on offer is enough.
+TEST_UNPACKED := promtool,prometheus
 
-# Without root, the packages that the demo needs are unpacked here.
+# Without root, the packages that the demo needs are unpacked here too.
 UNPACKED := $(CURDIR)/.tools/root
 MULTIARCH := $(shell uname -m)-linux-gnu
 export PATH := $(CURDIR)/.venv/bin:$(PATH):/usr/sbin:/sbin:$(CURDIR)/.tools/bin
@@ -23,7 +27,8 @@ demo:
 	.venv/bin/warpbench demo $(ARGS)
 
 test:
-	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) --optional $(TEST_PACKAGES)
+	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) --optional $(TEST_PACKAGES) \
+		--unpack $(TEST_UNPACKED)
 	.venv/bin/pytest -ra $(ARGS)
 
 lint:

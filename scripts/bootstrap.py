@@ -44,11 +44,13 @@ def missing(packages: list[str]) -> list[str]:
 def available(packages: list[str], apt_options: list[str]) -> list[str]:
     subprocess.run(["apt-get", *apt_options, "-qq", "update"])
     found = []
-    for name in packages:
-        if re.search(r"Candidate: \d", output_of("apt-cache", *apt_options, "policy", name)):
-            found.append(name)
+    for alternatives in packages:
+        for name in alternatives.split(","):
+            if re.search(r"Candidate: \d", output_of("apt-cache", *apt_options, "policy", name)):
+                found.append(name)
+                break
         else:
-            say(f"apt does not offer {name} here; going on without it")
+            say(f"apt does not offer {alternatives} here; going on without it")
     return found
 
 
@@ -62,12 +64,14 @@ def install(packages: list[str]) -> None:
     )
 
 
-def unpack(packages: list[str]) -> None:
-    """What can be done without root: the packages' files, in a directory of our own."""
-    done = TOOLS / "unpacked"
-    if done.exists() and set(packages) <= set(done.read_text().split()):
+def unpack(packages: list[str], with_dependencies: bool) -> None:
+    """The packages' files, in a directory of our own. It needs no root and starts nothing."""
+    record = TOOLS / "unpacked"
+    done = record.read_text().split() if record.exists() else []
+    packages = [name for name in packages if not set(name.split(",")) & set(done)]
+    if not packages:
         return
-    say(f"not root: unpacking {' '.join(packages)} into {UNPACKED}")
+    say(f"unpacking {' '.join(packages)} into {UNPACKED}")
     UNPACKED.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         for directory in ("lists/partial", "archives/partial"):
@@ -75,22 +79,26 @@ def unpack(packages: list[str]) -> None:
         options = [f"-oDir::State::Lists={scratch}/lists", f"-oDir::Cache={scratch}"]
         options.append("-oDebug::NoLocking=1")
         offered = available(packages, options)
-        download = ["-qq", "install", "--download-only", "--no-install-recommends"]
-        subprocess.run(["apt-get", *options, *download, *offered], check=True)
-        for archive in Path(scratch, "archives").glob("*.deb"):
+        options += ["-qq", "-oAPT::Sandbox::User=root", "--no-install-recommends"]
+        verb = ["install", "--download-only"] if with_dependencies else ["download"]
+        if offered:
+            subprocess.run(["apt-get", *options, *verb, *offered], cwd=scratch, check=True)
+        for archive in Path(scratch).rglob("*.deb"):
             subprocess.run(["dpkg-deb", "--extract", str(archive), str(UNPACKED)], check=True)
-    done.write_text(" ".join(offered))
+    record.write_text(" ".join(done + offered))
 
 
-def provide(needed: list[str], optional: list[str]) -> None:
+def provide(needed: list[str], optional: list[str], unpacked: list[str]) -> None:
     if not shutil.which("apt-get"):
-        say(f"no apt here: see to these yourself: {' '.join(needed + optional)}")
-    elif os.geteuid() == 0:
+        say(f"no apt here: see to these yourself: {' '.join(needed + optional + unpacked)}")
+        return
+    unpack(unpacked, with_dependencies=False)
+    if os.geteuid() == 0:
         if packages := missing(needed + optional):
             install(packages)
     else:
         if packages := missing(needed):
-            unpack(packages)
+            unpack(packages, with_dependencies=True)
         if packages := missing(optional):
             say(f"some tests will be skipped until you: sudo apt-get install {' '.join(packages)}")
 
@@ -144,10 +152,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("packages", nargs="*", help="Debian packages to install or unpack")
     parser.add_argument("--optional", nargs="*", default=[], help="packages to install as root")
+    parser.add_argument("--unpack", nargs="*", default=[], help="packages to unpack, as A or A,B")
     parser.add_argument("--dev", action="store_true", help="add the test and lint tools")
     arguments = parser.parse_args()
     try:
-        provide(["ca-certificates", *header_packages(), *arguments.packages], arguments.optional)
+        needed = ["ca-certificates", *header_packages(), *arguments.packages]
+        provide(needed, arguments.optional, arguments.unpack)
         sync(arguments.dev)
     except subprocess.CalledProcessError as error:
         sys.exit(f"setup: {Path(error.cmd[0]).name} failed: its message is above")

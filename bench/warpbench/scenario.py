@@ -1,12 +1,13 @@
 """Scenario files: each TOML table is a link, the traffic on it and the targets to meet."""
 
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, ValidationError, model_validator
 
-from warpbench.errors import BenchError, first_problem
+from warpbench.errors import BenchError, first_problem, unknown
 from warpbench.linkspec import LinkSpec, Table
 
 FORMAT_VERSION = 1
@@ -45,11 +46,13 @@ class Scenario(Table):
         split = self.second_delay_line or self.second_link
         rules = {
             "second_delay_line needs senders = 2": self.second_delay_line and self.senders != 2,
-            "second_link needs flows = 2": self.second_link and self.flows != 2,
+            "senders times flows is at most 128": self.senders * self.flows > 128,
+            "fill needs second_link": self.fill and not self.second_link,
             "second_link excludes senders": self.second_link and self.senders > 1,
             "rival excludes senders and second_link": self.rival and (self.senders > 1 or split),
-            "warm-transfers runs alone: drop senders, flows and rival": (
-                self.workload == "warm-transfers" and (self.senders * self.flows > 1 or self.rival)
+            "warm-transfers runs alone: drop senders, flows, rival and second_link": (
+                self.workload == "warm-transfers"
+                and (self.senders * self.flows > 1 or self.rival or split)
             ),
             "share needs rival or senders": self.share and not self.rival and self.senders == 1,
             "share is [least, most], within 0 and 1": (
@@ -68,6 +71,18 @@ class Scenario(Table):
             if broken:
                 raise ValueError(message)
         return self
+
+    def changed(self, changes: Mapping[str, str]) -> Self:
+        """With other values for some of its own keys, or its link's."""
+        table = self.model_dump(by_alias=True)
+        for key, value in changes.items():
+            if key not in table and key not in table["link"]:
+                raise BenchError(unknown("key", key, [*table["link"], *table]))
+            (table if key in table else table["link"])[key] = value
+        try:
+            return self.model_validate(table)
+        except ValidationError as error:
+            raise BenchError(first_problem(error)) from None
 
     def with_traces(self, directory: Path) -> Self:
         """The same scenario, its links' trace names resolved in `directory`."""

@@ -1,0 +1,34 @@
+"""`warpbench report`."""
+
+from pathlib import Path
+
+import click
+
+from warpbench.report import summary
+from warpbench.report.terminal import new_console, print_results, print_table
+from warpbench.results import Results
+
+
+@click.command("report")
+@click.argument("files", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("--verdicts", is_flag=True, help="Score the verdicts against the true queue.")
+@click.option(
+    "--timeline",
+    "step_s",
+    type=click.FloatRange(0.1, 3600),
+    metavar="SECONDS",
+    help="Print each run's series, a row for every SECONDS.",
+)
+def command(files: tuple[Path, ...], verdicts: bool, step_s: float | None) -> None:
+    """Show saved results. Of several FILES, a later one's run replaces an earlier one's."""
+    results = Results.load(files[0])
+    for path in files[1:]:
+        results.absorb(Results.load(path))
+    console = new_console()
+    for run in results.runs:
+        if step_s:
+            print_table(console, summary.timeline_table(run, step_s))
+            console.print(" ".join(f"{name}={count}" for name, count in run.counters.items()))
+    print_results(console, results)
+    if verdicts:
+        print_table(console, summary.verdicts_table(results))

@@ -1,0 +1,233 @@
+"""`warpbench run`."""
+
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import click
+
+from warpbench.cli.measure import default_output, link_option, measure
+from warpbench.contenders import CONTENDERS, DEFAULT_CONTENDERS, JUDGED
+from warpbench.errors import BenchError, unknown
+from warpbench.links.netem import beyond_netem
+from warpbench.linkspec import read_trace
+from warpbench.namespaces import isolate_process
+from warpbench.random_links import random_scenarios
+from warpbench.report.summary import meets_every_target
+from warpbench.results import Results
+from warpbench.runner import shuffled
+from warpbench.scenario import Scenario, load_scenarios
+from warpbench.targets import baselines
+from warpbench.testbed import LinkKind
+from warpbench.trial import Trial
+
+
+@click.command("run")
+@click.argument("source", required=False)
+@click.option(
+    "-r",
+    "--row",
+    "rows",
+    multiple=True,
+    metavar="NAME,...",
+    help="Only these scenarios. Wildcards work.",
+)
+@click.option(
+    "-c",
+    "--contender",
+    "contenders",
+    multiple=True,
+    metavar="NAME,...",
+    help=f"Of {', '.join(CONTENDERS)}. Default: all but auto.",
+)
+@click.option(
+    "--minimal", is_flag=True, help="Only warp, and the baselines that a scenario's targets name."
+)
+@click.option(
+    "-s",
+    "--seed",
+    "seeds",
+    multiple=True,
+    metavar="N,...",
+    help="One repeat for each. Default: 1,2,3.",
+)
+@click.option(
+    "-d",
+    "--duration",
+    "duration_s",
+    type=click.FloatRange(0.5, 3600),
+    metavar="SECONDS",
+    help="Of each run. Default: the scenario's.",
+)
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="KEY=VALUE,...",
+    help="Change a link or scenario key. Alone, it makes a link of its own.",
+)
+@click.option(
+    "--random",
+    "random_count",
+    type=click.IntRange(1, 10_000),
+    metavar="COUNT",
+    help="Draw this many random links in place of SOURCE.",
+)
+@click.option("--random-seed", default=1, metavar="N", help="Which random links. Default: 1.")
+@click.option(
+    "--traces",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Where the links' trace files are.",
+)
+@link_option
+@click.option(
+    "--proxy-arg",
+    "proxy_arguments",
+    multiple=True,
+    metavar="ARGUMENT",
+    help="One more argument for `warpproxy run`.",
+)
+@click.option(
+    "--proxy-env",
+    "proxy_environment",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="One more variable for it.",
+)
+@click.option(
+    "-j",
+    "--jobs",
+    type=click.IntRange(1, 64),
+    default=1,
+    metavar="N",
+    help="Runs at once. Default: 1.",
+)
+@click.option(
+    "--retries",
+    type=click.IntRange(0, 10),
+    default=0,
+    metavar="N",
+    help="Repeats of a run in which the emulator fell behind. Default: 0.",
+)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Default: results/run-TIME.json.",
+)
+@click.option("--check", is_flag=True, help="Exit with 1 unless every target is met.")
+def command(
+    source: str | None,
+    rows: Sequence[str],
+    contenders: Sequence[str],
+    minimal: bool,
+    seeds: Sequence[str],
+    duration_s: float | None,
+    settings: Sequence[str],
+    random_count: int | None,
+    random_seed: int,
+    traces: Path | None,
+    link_kind: LinkKind,
+    proxy_arguments: Sequence[str],
+    proxy_environment: Sequence[str],
+    jobs: int,
+    retries: int,
+    output: Path | None,
+    check: bool,
+) -> None:
+    """Run scenarios and hold them against their targets.
+
+    SOURCE is a TOML file or a bundled set: scorecard (the default), workloads, netem or demo.
+    """
+    if source and random_count:
+        raise click.UsageError("Give SOURCE or --random, not both.")
+    if minimal and contenders:
+        raise click.UsageError("Give --minimal or --contender, not both.")
+    if random_count:
+        scenarios = random_scenarios(random_count, random_seed)
+    elif settings and not source and not rows:
+        scenarios = {"custom": Scenario()}
+    else:
+        scenarios = load_scenarios(source or "scorecard")
+    changes = _pairs("--set", _words(settings))
+    if duration_s is not None:
+        changes["duration_s"] = str(duration_s)
+    scenarios = {name: scenarios[name].changed(changes) for name in _select(scenarios, rows)}
+    if traces:
+        scenarios = {name: scenario.with_traces(traces) for name, scenario in scenarios.items()}
+    results = Results.begin(sys.argv[1:], link_kind, {})
+    for name, scenario in scenarios.items():
+        if obstacle := _obstacle(
+            scenario, link_kind, has_traces=bool(traces or "trace" in changes)
+        ):
+            results.notes.append(f"Skipped {name}: {obstacle}.")
+        else:
+            results.scenarios[name] = scenario
+    if not results.scenarios:
+        raise BenchError(f"nothing to run. {results.notes[0]}")
+
+    chosen = _contenders(contenders)
+    environment = _pairs("--proxy-env", proxy_environment)
+    trials = shuffled(
+        Trial(name, scenario, CONTENDERS[contender], seed, link_kind, proxy_arguments, environment)
+        for seed in _seeds(seeds)
+        for name, scenario in results.scenarios.items()
+        for contender in ([JUDGED, *sorted(baselines(scenario))] if minimal else chosen)
+    )
+    isolate_process()
+    measure(trials, results, output or default_output("run"), jobs=jobs, retries=retries)
+    if any(run.problems for run in results.runs):
+        raise BenchError("a transfer failed or was corrupted: see the lines marked ! above")
+    if check and not meets_every_target(results):
+        raise BenchError("not every target is met by a valid run")
+
+
+def _words(options: Iterable[str]) -> list[str]:
+    return [word.strip() for option in options for word in option.split(",") if word.strip()]
+
+
+def _pairs(flag: str, words: Iterable[str]) -> dict[str, str]:
+    pairs = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not key or not equals:
+            raise click.UsageError(f"{flag} takes KEY=VALUE, not {word!r}.")
+        pairs[key.strip()] = value
+    return pairs
+
+
+def _select(names: Collection[str], rows: Sequence[str]) -> list[str]:
+    selected = []
+    for pattern in _words(rows) or ["*"]:
+        if not (found := [name for name in names if name == pattern or fnmatchcase(name, pattern)]):
+            raise BenchError(unknown("scenario", pattern, names))
+        selected += found
+    return selected
+
+
+def _contenders(options: Sequence[str]) -> list[str]:
+    names = list(dict.fromkeys(word.lower() for word in _words(options)))
+    for name in names:
+        if name not in CONTENDERS:
+            raise BenchError(unknown("contender", name, CONTENDERS))
+    return names or list(DEFAULT_CONTENDERS)
+
+
+def _seeds(options: Sequence[str]) -> list[int]:
+    try:
+        return list(dict.fromkeys(map(int, _words(options)))) or [1, 2, 3]
+    except ValueError:
+        raise click.UsageError("--seed takes whole numbers, such as 1,2,3.") from None
+
+
+def _obstacle(scenario: Scenario, link_kind: LinkKind, *, has_traces: bool) -> str | None:
+    if link_kind == "netem":
+        split = [key for key in ("second_delay_line", "second_link") if getattr(scenario, key)]
+        if options := beyond_netem(scenario.link) + split:
+            return f"netem cannot do {', '.join(options)}"
+    for trace in scenario.traces:
+        if not has_traces and not Path(trace).exists():
+            return f"give --traces DIRECTORY, which must hold {trace}"
+        read_trace(trace)
+    return None

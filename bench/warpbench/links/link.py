@@ -1,0 +1,94 @@
+"""What every kind of link has in common."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Self
+
+from pydantic import BaseModel
+
+from warpbench.linkspec import QueueInterval
+from warpbench.namespaces import Namespace
+
+INTERVAL_S = 0.1
+
+
+@dataclass(frozen=True)
+class End:
+    """Where a link ends: a new device in a namespace, with addresses such as "10.0.0.1/24"."""
+
+    namespace: Namespace
+    addresses: Sequence[str]
+    device: str = "wan0"
+
+    def bring_up(self, *settings: str) -> None:
+        self.namespace.ip(
+            " ".join(["link set", self.device, *settings, "up"]),
+            *(
+                f"address add {address} dev {self.device}{' nodad' if ':' in address else ''}"
+                for address in self.addresses
+            ),
+        )
+
+
+class Bottleneck(BaseModel):
+    """What the data met at one bottleneck. Only the series covers the warm-up."""
+
+    queue_p50_ms: float
+    queue_p95_ms: float
+    drop_pct: float
+    marked_packets: int = 0
+    series: list[QueueInterval]
+
+
+class Lag(BaseModel):
+    """How well the emulator kept time."""
+
+    late_pct: float
+    mean_late_ms: float
+    max_late_ms: float
+    lost_packets: int
+    cpu_pct: float
+    realtime: bool
+
+    @property
+    def fell_behind(self) -> bool:
+        return self.late_pct > 1 or self.lost_packets > 0
+
+
+class LinkReport(BaseModel):
+    bottlenecks: list[Bottleneck]
+    lag: Lag | None = None
+
+    @property
+    def fell_behind(self) -> bool:
+        return self.lag is not None and self.lag.fell_behind
+
+
+class Link(ABC):
+    """Time zero, from which steps, outages and the warm-up count, is the call to start()."""
+
+    def __init__(self) -> None:
+        self.epoch_s = 0.0
+        self._resources = ExitStack()
+
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self.epoch_s
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    @abstractmethod
+    def stop(self) -> LinkReport:
+        """Ends the measurement."""
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

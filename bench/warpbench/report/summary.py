@@ -1,0 +1,189 @@
+"""What a report says, as rows of text that the terminal and the page both show."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from warpbench import verdicts
+from warpbench.contenders import CONTENDERS, JUDGED
+from warpbench.links.link import INTERVAL_S
+from warpbench.results import Results, Run, median_figure
+from warpbench.scenario import Scenario
+from warpbench.targets import check_targets, of_better_baseline
+
+Tone = Literal["plain", "strong", "good", "bad"]
+
+# Figure: heading and format.
+_COLUMNS = {
+    "goodput_mbps": ("Mbit/s", ".1f"),
+    "queue_p50_ms": ("queue p50 ms", ".1f"),
+    "queue_p95_ms": ("queue p95 ms", ".1f"),
+    "drop_pct": ("drops %", ".2f"),
+    "retransmit_pct": ("resent %", ".1f"),
+    "proxy_cpu_pct": ("CPU %", ".0f"),
+    "share": ("share", ".2f"),
+    "jain": ("Jain", ".2f"),
+    "fill": ("fill", ".2f"),
+    "transfer_ms": ("1 MB ms", ".0f"),
+    "request_p99_ms": ("request p99 ms", ".1f"),
+    "recovery_s": ("recovery s", ".1f"),
+}
+_WORST_LISTED = 5
+
+
+@dataclass
+class Summary:
+    """A table whose first `text_columns` hold words, and the rest numbers."""
+
+    title: str
+    headings: list[str]
+    text_columns: int
+    rows: list[tuple[list[str], Tone]] = field(default_factory=list)
+
+
+def figures_table(results: Results, names: Sequence[str]) -> Summary:
+    runs = [run for run in results.runs if run.scenario in names]
+    columns = [key for key in _COLUMNS if any(getattr(r.figures, key) is not None for r in runs)]
+    seeds = len({run.seed for run in runs})
+    table = Summary(
+        f"Medians of {seeds} seeds" if seeds > 1 else "Figures",
+        ["scenario", "contender", *(_COLUMNS[key][0] for key in columns)],
+        text_columns=2,
+    )
+    for name in names:
+        for index, (contender, group) in enumerate(results.runs_of(name).items()):
+            flag = " !" if any(map(is_doubtful, group)) else ""
+            cells = ["" if index else name, contender_label(group[0]) + flag]
+            for key in columns:
+                value = median_figure(group, key)
+                cells.append("" if value is None else format(value, _COLUMNS[key][1]))
+            table.rows.append((cells, "strong" if contender in (JUDGED, "auto") else "plain"))
+    return table
+
+
+def contender_label(run: Run) -> str:
+    if run.contender == "auto" and run.algorithms:
+        return f"proxy, auto ({run.algorithms[0]})"
+    return CONTENDERS[run.contender].label
+
+
+def is_doubtful(run: Run) -> bool:
+    return bool(run.problems) or run.link.fell_behind
+
+
+def targets_table(results: Results) -> Summary:
+    table = Summary("", ["scenario", "result", "targets"], text_columns=3)
+    for name, scenario in results.scenarios.items():
+        runs = results.runs_of(name)
+        if not (checks := check_targets(scenario, runs)):
+            continue
+        missed = [check for check in checks if not check.met and not check.lacking]
+        tone: Tone
+        if missed:
+            result, tone = "FAIL", "bad"
+        elif any(check.lacking for check in checks):
+            result, tone = "open", "plain"
+        else:
+            result, tone = "pass", "good"
+        if any(is_doubtful(run) for group in runs.values() for run in group):
+            result += " !"
+        table.rows.append(([name, result, ", ".join(map(str, missed or checks))], tone))
+    passed = sum(tone == "good" for _, tone in table.rows)
+    table.title = f"Targets: {passed} of {len(table.rows)} scenarios pass"
+    return table
+
+
+def meets_every_target(results: Results) -> bool:
+    tones = [tone for _, tone in targets_table(results).rows]
+    return set(tones) == {"good"} and results.complete and not any(map(is_doubtful, results.runs))
+
+
+def worst_table(results: Results) -> Summary:
+    """Empty unless there are more scenarios than it lists."""
+    table = Summary(
+        "Worst five against the better of direct CUBIC and BBR", ["scenario", "link", "ratio"], 2
+    )
+    ratios = {name: of_better_baseline(results.runs_of(name)) for name in results.scenarios}
+    ranked = sorted((ratio, name) for name, ratio in ratios.items() if ratio is not None)
+    for ratio, name in ranked[:_WORST_LISTED] if len(ranked) > _WORST_LISTED else ():
+        table.rows.append(([name, str(results.scenarios[name].link), f"{ratio:.2f}"], "plain"))
+    return table
+
+
+def verdicts_table(results: Results) -> Summary:
+    table = Summary(
+        "Verdicts on 100 ms intervals against the true queue",
+        ["traffic", "classifier", "hits", "misses", "false alarms", "correct rejections"],
+        text_columns=2,
+    )
+    table.headings += ["right % congested", "right % uncongested"]
+    groups: dict[str, list[list[verdicts.Observation]]] = {"alone": [], "shared": []}
+    for run in results.runs:
+        scenario = results.scenarios[run.scenario]
+        if run.contender == JUDGED and not scenario.second_link:
+            shared = scenario.rival or scenario.senders > 1
+            groups["shared" if shared else "alone"].append(_observations(run, scenario))
+    for traffic, runs in groups.items():
+        for name, matrix in verdicts.score(runs).items() if any(runs) else ():
+            counts = (matrix.hits, matrix.misses, matrix.false_alarms, matrix.correct_rejections)
+            parts = (matrix.right_when_congested_pct, matrix.right_when_uncongested_pct)
+            cells = [*map(str, counts), *("" if pct is None else f"{pct:.1f}" for pct in parts)]
+            table.rows.append(([traffic, name, *cells], "plain"))
+    return table
+
+
+def _observations(run: Run, scenario: Scenario) -> list[verdicts.Observation]:
+    readings = [
+        verdicts.Reading(path.time_s, path.verdict, path.rtt_us / 1000)
+        for path in run.paths
+        if path.proxy == 0
+    ]
+    return verdicts.observe(scenario.link, run.link.bottlenecks[0].series, readings, INTERVAL_S)
+
+
+def timeline_table(run: Run, step_s: float) -> Summary:
+    """A run's series side by side, for finding out why it missed."""
+    headings = ["s", "verdict", "state", *(f"Mbit/s {name}" for name in run.goodput_mbps)]
+    headings += ["queue ms", "max", "drops", "RTT ms", "window", "pacing", "resent"]
+    headings += ["est. capacity", "est. base", "est. queue", "est. jitter"] if run.paths else []
+    table = Summary(f"{run.scenario}, {contender_label(run)}, seed {run.seed}", headings, 3)
+    step = max(round(step_s / INTERVAL_S), 1)
+    for first in range(0, max(map(len, run.goodput_mbps.values()), default=0), step):
+        end_s = (first + step + 0.5) * INTERVAL_S
+        sender = next((s for s in reversed(run.sender) if s.time_s < end_s), None)
+        path = next((p for p in reversed(run.paths) if p.time_s < end_s and not p.proxy), None)
+        queue = run.link.bottlenecks[0].series[first : first + step]
+        spans = [series[first : first + step] for series in run.goodput_mbps.values()]
+        numbers = [sum(span) / max(len(span), 1) for span in spans]
+        numbers += [
+            sum(interval.queue_mean_ms for interval in queue) / max(len(queue), 1),
+            max((interval.queue_max_ms for interval in queue), default=0),
+            sum(interval.dropped for interval in queue),
+        ]
+        if sender:
+            numbers += [sender.rtt_ms, sender.window_packets, sender.pacing_mbps]
+            numbers.append(sender.retransmitted_packets)
+        if sender and path:
+            numbers.append(path.capacity_bps / 1e6)
+            numbers += [us / 1000 for us in (path.base_rtt_us, path.queue_us, path.jitter_us)]
+        cells = [f"{(first + step) * INTERVAL_S:.1f}"]
+        cells += [path.verdict, path.state] if path else ["", ""]
+        cells += [str(value) if isinstance(value, int) else f"{value:.1f}" for value in numbers]
+        table.rows.append((cells + [""] * (len(headings) - len(cells)), "plain"))
+    return table
+
+
+def caveats(results: Results) -> Iterator[str]:
+    """All that a reader must know before trusting the figures."""
+    yield from results.notes
+    if not results.complete:
+        yield "The bench was cut short: these are the runs that it finished."
+    for run in results.runs:
+        which = f"! {run.scenario}, {contender_label(run)}, seed {run.seed}"
+        for problem in run.problems:
+            yield f"{which}: {problem}"
+        if (lag := run.link.lag) and lag.fell_behind:
+            yield (
+                f"{which}: the emulator fell behind ({lag.late_pct:.1f}% of packets late, by up to "
+                f"{lag.max_late_ms:.1f} ms; {lag.lost_packets} lost)"
+            )

@@ -1,0 +1,77 @@
+"""Watches a run from the outside: the sending sockets, and what the proxies say of their paths."""
+
+import threading
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from http.client import HTTPException
+from statistics import fmean
+from typing import Any, Self
+
+from warpbench import netlink
+from warpbench.errors import BenchError
+from warpbench.links import Link
+from warpbench.links.link import INTERVAL_S
+from warpbench.namespaces import Namespace
+from warpbench.proxy_process import ProxyProcess
+from warpbench.results import PathSample, SenderSample
+from warpbench.testbed import SERVER_ADDRESS
+
+_LEFT_OUT = {"peer", "diagnosis", "straggler"}
+
+
+class Sampler:
+    """Samples at the end of each of the link's intervals, on a thread, until it is closed."""
+
+    def __init__(
+        self, link: Link, sender: Namespace, ports: Collection[int], proxies: Sequence[ProxyProcess]
+    ) -> None:
+        self.sender: list[SenderSample] = []
+        self.paths: list[PathSample] = []
+        self.algorithms: set[str] = set()
+        self._link, self._namespace, self._ports, self._proxies = link, sender, ports, proxies
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="sampler", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        while not self._closed.wait(INTERVAL_S - self._link.elapsed_s() % INTERVAL_S):
+            self._sample_sockets()
+            for index, proxy in enumerate(self._proxies):
+                # A missed sample is a gap in a plot. The trial itself notices a proxy that died.
+                with suppress(OSError, HTTPException, BenchError):
+                    self._sample_paths(index, proxy)
+
+    def _sample_sockets(self) -> None:
+        time_s = round(self._link.elapsed_s(), 3)
+        sockets = [s for s in netlink.tcp_sockets(self._namespace) if s.peer_port in self._ports]
+        if not sockets:
+            return
+        self.algorithms.update(s.algorithm for s in sockets)
+        self.sender.append(
+            SenderSample(
+                time_s=time_s,
+                rtt_ms=round(fmean(s.rtt_us for s in sockets) / 1000, 3),
+                window_packets=sum(s.window_packets for s in sockets),
+                pacing_mbps=round(sum(s.pacing_bytes_per_s for s in sockets) / 125_000, 3),
+                acked_bytes=sum(s.acked_bytes for s in sockets),
+                retransmitted_packets=sum(s.retransmitted_packets for s in sockets),
+            )
+        )
+
+    def _sample_paths(self, index: int, proxy: ProxyProcess) -> None:
+        paths = proxy.get_json(f"/api/v1/paths?peer={SERVER_ADDRESS}", timeout_s=1)["paths"]
+        time_s = round(self._link.elapsed_s(), 3)
+        for path in paths:
+            fields: dict[str, Any] = {
+                key: round(value, 4) if isinstance(value, float) else value
+                for key, value in path.items()
+                if key not in _LEFT_OUT
+            }
+            self.paths.append(PathSample(time_s=time_s, proxy=index, **fields))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+        self._thread.join()

@@ -1,0 +1,116 @@
+"""The bench's network: client -- site ==link== server.
+
+The site routes between the two, and is where a proxy runs.
+"""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Literal, Self
+
+from warpbench.errors import BenchError
+from warpbench.links import EmulatedLink, End, Link, NetemLink
+from warpbench.linkspec import LinkSpec
+from warpbench.namespaces import Namespace
+from warpbench.scenario import WARMUP_S
+
+LinkKind = Literal["emulator", "netem"]
+
+CLIENT_ADDRESS, CLIENT_ADDRESS_V6 = "10.200.0.2", "fd00:200::2"
+SITE_ADDRESS, SITE_ADDRESS_V6 = "10.200.0.1", "fd00:200::1"
+SERVER_ADDRESS, SERVER_ADDRESS_V6 = "10.201.0.2", "fd00:201::2"
+_SITE_WAN_ADDRESS, _SITE_WAN_ADDRESS_V6 = "10.201.0.1", "fd00:201::1"
+_BUFFER_BYTES = 32 << 20
+
+
+def tune(namespace: Namespace, *, ecn: bool = False) -> None:
+    """The settings that every host gets, so that no contender is starved by a default."""
+    namespace.sysctl(
+        {
+            "net.ipv4.tcp_rmem": f"4096 131072 {_BUFFER_BYTES}",
+            "net.ipv4.tcp_wmem": f"4096 16384 {_BUFFER_BYTES}",
+            "net.ipv4.tcp_ecn": 1 if ecn else 2,
+        }
+    )
+
+
+class Testbed:
+    """Call `link.start()` before sending. The site's devices are lan0 and wan0."""
+
+    __test__ = False  # its name looks like a test's to pytest
+
+    def __init__(
+        self,
+        spec: LinkSpec,
+        seed: int = 1,
+        *,
+        kind: LinkKind = "emulator",
+        delay_lines: Mapping[int, LinkSpec] | None = None,
+        other_links: Mapping[int, LinkSpec] | None = None,
+        warmup_s: float = WARMUP_S,
+    ) -> None:
+        if kind == "netem" and (delay_lines or other_links):
+            raise BenchError("netem cannot tell ports apart: use --link emulator")
+        self._ecn = bool(spec.ecn_ms)
+        self._ipv6 = Path("/proc/sys/net/ipv6").exists()
+        self._lans = 0
+        self._resources = ExitStack()
+        try:
+            self.site, self.server = self._new_host(), self._new_host()
+            self.site.sysctl({"net.ipv4.ip_forward": 1})
+            if self._ipv6:
+                self.site.sysctl({"net.ipv6.conf.all.forwarding": 1})
+            self.client = self.add_client()
+            near = self._end(self.site, "wan0", _SITE_WAN_ADDRESS, _SITE_WAN_ADDRESS_V6)
+            far = self._end(self.server, "wan0", SERVER_ADDRESS, SERVER_ADDRESS_V6)
+            self.link: Link = self._resources.enter_context(
+                NetemLink(spec, near, far, warmup_s=warmup_s)
+                if kind == "netem"
+                else EmulatedLink(
+                    spec,
+                    seed,
+                    near,
+                    far,
+                    delay_lines=delay_lines,
+                    other_links=other_links,
+                    warmup_s=warmup_s,
+                )
+            )
+            self._route(self.server, _SITE_WAN_ADDRESS, _SITE_WAN_ADDRESS_V6)
+        except BaseException:
+            self.close()
+            raise
+
+    def add_client(self) -> Namespace:
+        """One more host behind the site, on a LAN of its own."""
+        lan, client = self._lans, self._new_host()
+        self._lans += 1
+        prefix, prefix_v6 = f"10.200.{lan}.", f"fd00:200:{lan}::"
+        self.site.ip(f"link add lan{lan} type veth peer name eth0 netns {client.path}")
+        self._end(self.site, f"lan{lan}", f"{prefix}1", f"{prefix_v6}1").bring_up()
+        self._end(client, "eth0", f"{prefix}2", f"{prefix_v6}2").bring_up()
+        self._route(client, f"{prefix}1", f"{prefix_v6}1")
+        return client
+
+    def _new_host(self) -> Namespace:
+        host = self._resources.enter_context(Namespace())
+        tune(host, ecn=self._ecn)
+        if self._ipv6:
+            host.sysctl({"net.ipv6.conf.default.accept_dad": 0})
+        return host
+
+    def _end(self, host: Namespace, device: str, address: str, address_v6: str) -> End:
+        return End(host, [f"{address}/24", *([f"{address_v6}/64"] if self._ipv6 else [])], device)
+
+    def _route(self, host: Namespace, gateway: str, gateway_v6: str) -> None:
+        gateways = [gateway, gateway_v6] if self._ipv6 else [gateway]
+        host.ip(*(f"route add default via {address}" for address in gateways))
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -4,11 +4,13 @@ A namespace lives while a descriptor, a socket or a process refers to it.
 """
 
 import ctypes
+import json
 import os
 import shlex
 import shutil
 import socket
 import subprocess
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -128,6 +130,18 @@ class Namespace:
         """Runs iproute2 commands, such as "link set eth0 up", in one process."""
         self.run("ip -batch -", stdin="".join(f"{command}\n" for command in commands))
 
+    def wait_for_devices(self, timeout_s: float = 10) -> None:
+        """A new device may drop packets for up to a second, until the kernel notes its carrier."""
+        deadline = time.monotonic() + timeout_s
+        while down := [
+            device["ifname"]
+            for device in json.loads(self.run("ip -json link show"))
+            if "LOWER_UP" in device["flags"] and device["operstate"] not in ("UP", "UNKNOWN")
+        ]:
+            if time.monotonic() > deadline:
+                raise BenchError(f"the device {down[0]} did not come up in {timeout_s:g} s")
+            time.sleep(0.02)
+
     def sysctl(self, settings: Mapping[str, object]) -> None:
         with self.entered():
             for key, value in settings.items():
@@ -179,6 +193,8 @@ def connect(
     ):
         no_wait = " nodad" if ":" in address else ""
         namespace.ip(f"address add {address} dev {name}{no_wait}", f"link set {name} up")
+    left.wait_for_devices()
+    right.wait_for_devices()
 
 
 def stop_process(process: subprocess.Popen[Any], grace_s: float = 5) -> None:

@@ -90,6 +90,8 @@ class Testbed:
         self._end(self.site, f"lan{lan}", f"{prefix}1", f"{prefix_v6}1").bring_up()
         self._end(client, "eth0", f"{prefix}2", f"{prefix_v6}2").bring_up()
         self._route(client, f"{prefix}1", f"{prefix_v6}1")
+        self.site.wait_for_devices()
+        client.wait_for_devices()
         return client
 
     def _new_host(self) -> Namespace:

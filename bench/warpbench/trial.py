@@ -113,6 +113,8 @@ class _Session:
             for name, connections in self._streams.items()
         }
         result = self._figures(series, report, figures.retransmit_pct(counters))
+        if not result.goodput_mbps:
+            self._traffic.problems.append("no data arrived")
         if self._proxies:
             result.proxy_cpu_pct = 100 * cpu_s / self._scenario.duration_s
         if self._scenario.link.outage_ms:

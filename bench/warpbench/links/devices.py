@@ -72,6 +72,7 @@ def _open_veth(end: End, resources: ExitStack) -> Device:
     disable_offloads(end.namespace, end.device)
     # Without ARP a device sends to its own address, so both ends are given the same one.
     end.bring_up("address 02:00:00:00:00:01 arp off")
+    wire.wait_for_devices()
     tap = resources.enter_context(wire.socket(socket.AF_PACKET, socket.SOCK_RAW))
     tap.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _QUEUE_PACKETS * 2048)
     tap.setblocking(False)

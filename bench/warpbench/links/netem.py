@@ -53,6 +53,8 @@ class NetemLink(Link):
         try:
             self._wire(near, far)
             self._shape(spec)
+            for namespace in (near.namespace, self._middle, far.namespace):
+                namespace.wait_for_devices()
         except BaseException:
             self.close()
             raise

@@ -11,6 +11,7 @@ from warpproxy.errors import WarpproxyError
 COMMANDS = {
     "run": "warpbench.cli.run",
     "report": "warpbench.cli.report",
+    "training": "warpbench.training.cli",
 }
 
 

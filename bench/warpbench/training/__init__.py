@@ -1,0 +1,1 @@
+"""Real PyTorch jobs over degraded links, each rank in its own namespace."""

@@ -66,9 +66,10 @@ export class Chart {
     for (const { verdict, samples: points } of stretches(this.samples)) {
       const rtt = `M${trace(points, "rtt_us")}`;
       const strip = `M${this.x(points[0].age_s)},${this.bottom + 6}H${this.x(points.at(-1).age_s) + 0.5}`;
-      const band = `${rtt}L${trace([...points].reverse(), "floor_us")}Z`;
+      const band = (upper, lower) => `M${trace(points, upper)}L${trace([...points].reverse(), lower)}Z`;
       shapes.push(
-        shape("path", { class: "band", "data-tone": verdict, d: band }),
+        shape("path", { class: "band", "data-part": "queue", d: band("floor_us", "base_rtt_us") }),
+        shape("path", { class: "band", "data-tone": verdict, d: band("rtt_us", "floor_us") }),
         shape("path", { class: "rtt", "data-tone": verdict, d: rtt }),
         shape("path", { class: "verdict", "data-tone": verdict, d: strip }),
       );

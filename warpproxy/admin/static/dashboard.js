@@ -18,7 +18,6 @@ const DIAGNOSES = {
   both: "Congestion and jitter",
   slow_receiver: "Slow receiver",
 };
-const LIMITERS = { operator: "operator cap" };
 
 const byId = (id) => document.getElementById(id);
 const cards = new Map();
@@ -116,6 +115,12 @@ function cardFor(path) {
   return cards.get(path.id);
 }
 
+function limiter({ limited_by: limitedBy, verdict }) {
+  // The API's "congestion" is congestion control, which also limits a full link that has no queue.
+  if (limitedBy === "congestion" && ["clear", "jitter"].includes(verdict)) return "link capacity";
+  return limitedBy === "operator" ? "operator cap" : limitedBy;
+}
+
 function fillCard(element, path) {
   const set = (selector, text) => setText(element.querySelector(selector), text);
   element.dataset.tone = path.diagnosis;
@@ -126,7 +131,7 @@ function fillCard(element, path) {
   set(".finding", path.finding);
   set(".action", path.action);
   set('[data-fact="rate"]', rate(path.delivery_rate_bps));
-  set('[data-fact="limit"]', LIMITERS[path.limited_by] ?? path.limited_by);
+  set('[data-fact="limit"]', limiter(path));
   set('[data-fact="loss"]', percent(path.loss_ratio));
   const parts = { base: path.base_rtt_us, queue: path.queue_us, jitter: path.jitter_us };
   const totalUs = parts.base + parts.queue + parts.jitter || 1;

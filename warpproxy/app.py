@@ -27,8 +27,9 @@ def run(sources: ConfigSources, take_over_pid: int | None = None) -> None:
     """Serve until told to stop, in place of the process `take_over_pid` if there is one."""
     config = _load(sources)
     logs.configure(config)
-    lifecycle = Lifecycle(lambda: _load(sources))
     with contextlib.ExitStack() as stack:
+        release_log = stack.enter_context(logs.held_until_ready())
+        lifecycle = Lifecycle(lambda: _load(sources), on_ready=release_log)
         congestion = CongestionControl(
             config.congestion, path_limits(config), observe_only=config.observe_only
         )

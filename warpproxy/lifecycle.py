@@ -26,8 +26,9 @@ POLL_EVERY_S = 0.02
 class Lifecycle:
     """One change at a time: a reload, a handover and the drain all hold `_changing`."""
 
-    def __init__(self, load_config: Callable[[], Config]) -> None:
+    def __init__(self, load_config: Callable[[], Config], on_ready: Callable[[], None]) -> None:
         self._load_config = load_config
+        self._on_ready = on_ready
         self._components: Sequence[Component] = ()
         self._changing = asyncio.Lock()
         self._stop_requested = asyncio.Event()
@@ -58,6 +59,7 @@ class Lifecycle:
                 self._spawn(self._log_failures())
                 successors = self._welcome_successors(stack)
                 runtime.phase = Phase.READY
+                self._on_ready()
                 notify_systemd("READY=1")
                 log.info(
                     "ready: process %d, congestion control %s, room for %d flows",

@@ -48,7 +48,7 @@ class Forwarder(Component):
     async def stop(self) -> None:
         for address in list(self._listeners):
             self._close(address)
-        await self._named.cancel_dials()
+        await self._named.close()
 
     def _open_listeners(self, forwards: tuple[Forward, ...]) -> None:
         """All of them, or none."""

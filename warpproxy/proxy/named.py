@@ -1,6 +1,7 @@
 """Accepts and dials on the event loop, for targets that are names."""
 
 import asyncio
+import contextlib
 import functools
 import socket
 
@@ -23,6 +24,7 @@ class NamedForwarder:
         self._runtime = runtime
         self._loop = asyncio.get_running_loop()
         self._targets: dict[socket.socket, Address] = {}
+        self._spare = socket.socket()
         self._dials: set[asyncio.Task[None]] = set()
         self._answers: dict[Address, asyncio.Task[list[AddrInfoType]]] = {}
 
@@ -38,7 +40,8 @@ class NamedForwarder:
         if self._dials:
             await asyncio.wait(self._dials)
 
-    async def cancel_dials(self) -> None:
+    async def close(self) -> None:
+        self._spare.close()
         for dial in self._dials:
             dial.cancel()
         await self.finish_dials()
@@ -56,8 +59,9 @@ class NamedForwarder:
                 return
             except OSError as error:
                 relay.count_failure(error, target)
-                self._loop.remove_reader(listener.fileno())
-                self._loop.call_later(PAUSE_S, self._watch, listener)
+                if not self._refuse_with_spare(listener):
+                    self._loop.remove_reader(listener.fileno())
+                    self._loop.call_later(PAUSE_S, self._watch, listener)
                 return
             if relay.has_room(len(self._dials)):
                 dial = self._loop.create_task(self._connect(client, target))
@@ -65,6 +69,18 @@ class NamedForwarder:
                 dial.add_done_callback(self._dials.discard)
             else:
                 client.close()
+
+    def _refuse_with_spare(self, listener: socket.socket) -> bool:
+        """Out of descriptors: spend the spare one on resetting the client."""
+        self._spare.close()
+        try:
+            listener.accept()[0].close()
+        except OSError:
+            return False
+        finally:
+            with contextlib.suppress(OSError):
+                self._spare = socket.socket()
+        return True
 
     async def _connect(self, client: socket.socket, target: Address) -> None:
         relay = self._runtime.relay

@@ -2,7 +2,7 @@
 
 import socket
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from warpproxy.relay.status import Mode
 
@@ -15,6 +15,8 @@ class LegState(TypedDict):
     bytes_read: int
     bytes_passed: int
     unsent_limit_bytes: int
+    #: 0 untouched, 1 clamped, 2 clamped with autotuning stopped, 3 free.
+    window: NotRequired[int]
     #: Read from this leg, and not yet written to the other.
     held: bytes
     held_is_urgent: bool

@@ -11,7 +11,7 @@ from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memset
 
-from warpproxy.relay cimport linux
+cimport warpproxy.relay.linux as linux
 from warpproxy.relay._flow cimport end_flow, open_flow
 from warpproxy.relay._forward cimport watch_listener
 from warpproxy.relay._legs cimport prepare_leg, read_peer, set_congestion
@@ -339,6 +339,7 @@ cdef dict save_flow(Flow *flow):
             "bytes_read": leg.bytes_read,
             "bytes_passed": leg.bytes_passed,
             "unsent_limit_bytes": leg.unsent_limit_bytes,
+            "window": leg.window,
             "held": (leg.copy + leg.copy_offset)[:leg.held_bytes] if leg.held_bytes else b"",
             "held_is_urgent": bool(leg.held_is_urgent),
         })
@@ -367,6 +368,7 @@ cdef int restore_flow(Flow *flow, saved) except -1:
         leg.bytes_read = state["bytes_read"]
         leg.bytes_passed = state["bytes_passed"]
         leg.unsent_limit_bytes = state["unsent_limit_bytes"]
+        leg.window = state.get("window", 0)
         leg.held_is_urgent = state["held_is_urgent"]
         held = state["held"]
         if held:

@@ -11,11 +11,11 @@ from libc.errno cimport ECONNRESET, ENOMEM, EPIPE
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memset
 
-from warpproxy.relay cimport linux
+cimport warpproxy.relay.linux as linux
 from warpproxy.relay._legs cimport (
-    set_connect_timeout, set_reset_on_close, take_error, unacknowledged_bytes,
+    set_connect_timeout, set_reset_on_close, take_error, unacknowledged_bytes, unsent_bytes,
 )
-from warpproxy.relay._pump cimport break_leg, drop_held, pump
+from warpproxy.relay._pump cimport break_leg, discard, drop_held, pump
 from warpproxy.relay.linux cimport (
     EPOLLERR, EPOLLET, EPOLLHUP, EPOLLIN, EPOLLOUT, EPOLLPRI, EPOLLRDHUP, sockaddr_in6,
 )
@@ -28,6 +28,7 @@ from warpproxy.relay.model cimport (
 cdef enum:
     MIN_CHECK_US = 1000
     MAX_CHECK_US = 500000
+    STALLED_AFTER_US = 200000
 
 
 cdef Flow *open_flow(Worker *worker, int client_fd, int server_fd) noexcept nogil:
@@ -163,17 +164,19 @@ cdef bint is_delivered(Leg *source, Leg *sink) noexcept nogil:
 
 cdef bint reset_is_due(Worker *worker, Flow *flow, int broken_side) noexcept nogil:
     cdef Leg *source = &flow.legs[broken_side]
-    cdef int waiting_bytes = unacknowledged_bytes(flow.legs[1 - broken_side].fd)
+    cdef Leg *survivor = &flow.legs[1 - broken_side]
+    cdef int waiting_bytes = unacknowledged_bytes(survivor.fd)
     if waiting_bytes == 0 and (source.stream == CUT or source.stream == END_PASSED):
         return True
     cdef uint64_t acknowledged_bytes = source.bytes_passed - waiting_bytes
     if acknowledged_bytes != flow.acknowledged_bytes:
         flow.acknowledged_bytes = acknowledged_bytes
         flow.progress_at_us = worker.now_us
+    cdef int64_t stalled_us = worker.now_us - flow.progress_at_us
+    if stalled_us >= STALLED_AFTER_US and unsent_bytes(survivor.fd) > 0:
+        discard(worker, flow, survivor)
     # A silent peer may take its time. One that writes and does not read has to be told.
-    return flow.discarded_bytes > 0 and (
-        worker.now_us - flow.progress_at_us >= worker.settings.reset_timeout_us
-    )
+    return flow.discarded_bytes > 0 and stalled_us >= worker.settings.reset_timeout_us
 
 
 cdef Outcome outcome_of(int error) noexcept nogil:

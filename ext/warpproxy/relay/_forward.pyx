@@ -3,7 +3,7 @@
 from libc.errno cimport EAGAIN, EINPROGRESS, EMFILE, ENFILE, ENOBUFS, ENOMEM, errno
 from libc.string cimport memset
 
-from warpproxy.relay cimport linux
+cimport warpproxy.relay.linux as linux
 from warpproxy.relay._flow cimport count_failure, open_flow
 from warpproxy.relay._legs cimport prepare_leg, set_connect_timeout
 from warpproxy.relay._pipes cimport close_idle_pipes

@@ -9,3 +9,5 @@ cdef void set_reset_on_close(int fd, bint reset) noexcept nogil
 cdef void read_peer(int fd, sockaddr_in6 *peer) noexcept nogil
 cdef int unacknowledged_bytes(int fd) noexcept nogil
 cdef int take_error(int fd) noexcept nogil
+cdef int unsent_bytes(int fd) noexcept nogil
+cdef void set_option(int fd, int level, int name, int value) noexcept nogil

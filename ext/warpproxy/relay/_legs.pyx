@@ -3,7 +3,7 @@
 from libc.errno cimport errno
 from libc.string cimport strlen
 
-from warpproxy.relay cimport linux
+cimport warpproxy.relay.linux as linux
 from warpproxy.relay.linux cimport IPPROTO_TCP, SOL_SOCKET, sockaddr_in6
 from warpproxy.relay.model cimport MIN_UNSENT_BYTES, Settings
 
@@ -55,6 +55,12 @@ cdef int unacknowledged_bytes(int fd) noexcept nogil:
     return count
 
 
+cdef int unsent_bytes(int fd) noexcept nogil:
+    cdef int count = 0
+    linux.ioctl(fd, linux.SIOCOUTQNSD, &count)
+    return count
+
+
 cdef int take_error(int fd) noexcept nogil:
     cdef int error = 0
     cdef linux.socklen_t length = sizeof(error)
@@ -62,5 +68,5 @@ cdef int take_error(int fd) noexcept nogil:
     return error
 
 
-cdef inline void set_option(int fd, int level, int name, int value) noexcept nogil:
+cdef void set_option(int fd, int level, int name, int value) noexcept nogil:
     linux.setsockopt(fd, level, name, &value, sizeof(value))

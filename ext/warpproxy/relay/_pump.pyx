@@ -5,14 +5,15 @@ the direction over to splice(), and a small splice turns it back.
 """
 
 from libc.errno cimport EAGAIN, EINTR, ENOMEM, errno
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
-from warpproxy.relay cimport linux
+cimport warpproxy.relay.linux as linux
+from warpproxy.relay._backlog cimport fit_backlog, watch_window
 from warpproxy.relay._pipes cimport borrow_pipe, return_pipe
 from warpproxy.relay.model cimport (
-    COPY_BUFFER_BYTES, CUT, END_PASSED, ENDED, FLOWING, MIN_UNSENT_BYTES, Flow, Leg, Worker,
+    COPY_BUFFER_BYTES, CUT, END_PASSED, ENDED, FLOWING, WINDOW_GROWING, Flow, Leg, Worker,
 )
 
 
@@ -22,10 +23,6 @@ cdef enum:
     # One turn of a busy flow, after which the worker's other flows get theirs.
     TURN_BYTES = 1048576
     TURN_READS = 16
-    # The kernel asks for more at half the limit, which then still lasts for 25 ms.
-    UNSENT_TIME_US = 50000
-    MAX_UNSENT_BYTES = 33554432
-    MEASURE_EVERY_US = 25000
     # Lets a peer finish a large write and get to its read, but not write into the void for ever.
     MAX_DISCARDED_BYTES = 16777216
     SPLICE_FLAGS = linux.SPLICE_F_MOVE | linux.SPLICE_F_NONBLOCK
@@ -51,14 +48,17 @@ cdef bint pump(Worker *worker, Flow *flow, int side) noexcept nogil:
             reads += 1
             if not (source.bulk and splice_in(worker, source)):
                 copy_through(worker, source, sink)
+            if source.bulk and source.window <= WINDOW_GROWING:
+                watch_window(source)
 
     if source.bytes_passed != passed_before:
         worker.counters.bytes_from[side] += source.bytes_passed - passed_before
         flow.active_at_us = worker.now_us
-        fit_unsent_limit(worker, source, sink)
+        fit_backlog(source, sink, worker.now_us)
     if sink.broken:
         drop_held(worker, source)
-        discard(worker, flow, source)
+        if flow.discarded_bytes:
+            discard(worker, flow, source)
     elif source.stream == ENDED:
         source.stream = END_PASSED
         if linux.shutdown(sink.fd, linux.SHUT_WR) < 0:
@@ -189,6 +189,7 @@ cdef ssize_t send_some(Leg *sink, const char *data, size_t length, bint urgent) 
 cdef void note_failed_write(Leg *sink, int error) noexcept nogil:
     if error == EAGAIN:
         sink.writable = False
+        sink.was_full = True
     elif error != EINTR:
         break_leg(sink, error)
 
@@ -219,27 +220,3 @@ cdef void discard(Worker *worker, Flow *flow, Leg *source) noexcept nogil:
             source.readable = False
         elif errno != EINTR:
             break_leg(source, errno)
-
-
-cdef void fit_unsent_limit(Worker *worker, Leg *source, Leg *sink) noexcept nogil:
-    """Let the sink queue what it sends in UNSENT_TIME_US, and no more."""
-    cdef int64_t elapsed_us = worker.now_us - source.measured_at_us
-    if elapsed_us < MEASURE_EVERY_US:
-        return
-    if source.bytes_passed - source.measured_sent_bytes < MIN_UNSENT_BYTES // 4:
-        return
-    cdef int unsent_bytes = 0
-    linux.ioctl(sink.fd, linux.SIOCOUTQNSD, &unsent_bytes)
-    cdef uint64_t sent_bytes = source.bytes_passed - unsent_bytes
-    cdef int64_t needed = <int64_t>(sent_bytes - source.measured_sent_bytes)
-    needed = needed * UNSENT_TIME_US // elapsed_us
-    source.measured_sent_bytes = sent_bytes
-    source.measured_at_us = worker.now_us
-
-    # It rises at once and falls by steps, so that one stall or pause does not starve the sender.
-    cdef int limit = source.unsent_limit_bytes
-    needed = max(needed, limit - limit // 8, <int64_t>MIN_UNSENT_BYTES)
-    limit = min(needed, <int64_t>MAX_UNSENT_BYTES)
-    if <uint32_t>limit != source.unsent_limit_bytes:
-        source.unsent_limit_bytes = limit
-        linux.setsockopt(sink.fd, linux.IPPROTO_TCP, linux.TCP_NOTSENT_LOWAT, &limit, sizeof(limit))

@@ -4,7 +4,7 @@ from libc.errno cimport errno
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free, malloc
 
-from warpproxy.relay cimport linux
+cimport warpproxy.relay.linux as linux
 from warpproxy.relay._flow cimport check_closing_flows, end_flow, handle_event
 from warpproxy.relay._forward cimport accept_clients, resume_accepting
 from warpproxy.relay._pipes cimport close_idle_pipes

@@ -16,6 +16,7 @@ cdef extern from "<sys/socket.h>" nogil:
     enum:
         AF_INET, AF_INET6, SOCK_STREAM, SOCK_NONBLOCK, SOCK_CLOEXEC, SHUT_WR
         SOL_SOCKET, SO_ERROR, SO_KEEPALIVE, SO_LINGER, SO_MARK, SO_OOBINLINE, SO_PEERNAME
+        SO_RCVBUF
         MSG_NOSIGNAL, MSG_OOB, MSG_TRUNC
 
     int socket(int family, int kind, int protocol)
@@ -27,6 +28,12 @@ cdef extern from "<sys/socket.h>" nogil:
     int setsockopt(int fd, int level, int name, const void *value, socklen_t length)
     ssize_t recv(int fd, void *buffer, size_t length, int flags)
     ssize_t send(int fd, const void *buffer, size_t length, int flags)
+
+
+# Linux 5.14 has these, but older headers do not.
+cdef enum:
+    SO_BUF_LOCK = 72
+    RCVBUF_LOCK = 2
 
 
 cdef extern from "<netinet/in.h>" nogil:
@@ -43,10 +50,11 @@ cdef extern from "<netinet/in.h>" nogil:
 cdef extern from "<linux/tcp.h>" nogil:
     enum:
         TCP_CONGESTION, TCP_INFO, TCP_NODELAY, TCP_NOTSENT_LOWAT, TCP_USER_TIMEOUT
-        TCP_KEEPCNT, TCP_KEEPIDLE, TCP_KEEPINTVL
+        TCP_KEEPCNT, TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_WINDOW_CLAMP
 
     struct tcp_info:
         uint64_t tcpi_bytes_received
+        uint32_t tcpi_min_rtt
 
 
 cdef extern from "<sys/ioctl.h>" nogil:

@@ -33,6 +33,14 @@ cdef enum Stream:
     CUT          # we have read all that came before a reset or a timeout
 
 
+# What we have done to a leg's receive window.
+cdef enum Window:
+    WINDOW_UNTOUCHED
+    WINDOW_GROWING   # clamped, with a buffer that autotuning may still grow
+    WINDOW_HELD      # clamped, with autotuning stopped
+    WINDOW_FREE
+
+
 cdef enum Outcome:
     CLOSED
     RESET
@@ -73,6 +81,8 @@ cdef struct Leg:
     uint8_t fin_waiting
     uint8_t urgent_waiting
     uint8_t bulk
+    uint8_t window
+    uint8_t was_full        # a write has blocked since the last measurement
     # Read and not yet written: `held_bytes` in the pipe, or else in `copy` from `copy_offset`.
     uint8_t held_is_urgent
     uint32_t held_bytes

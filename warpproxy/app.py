@@ -13,6 +13,7 @@ from warpproxy.handover import Predecessor
 from warpproxy.lifecycle import Lifecycle, path_limits
 from warpproxy.proxy.forward import Forwarder
 from warpproxy.proxy.timestamps import TimestampStripper
+from warpproxy.proxy.transparent import Transparent
 from warpproxy.relay import Relay
 from warpproxy.runtime import Component, Runtime
 from warpproxy.sockets import SocketRegistry
@@ -20,7 +21,8 @@ from warpproxy.sockets import SocketRegistry
 
 def components(runtime: Runtime) -> list[Component]:
     """In the order in which they start."""
-    return [AdminServer(runtime), TimestampStripper(runtime), Forwarder(runtime)]
+    parts = [AdminServer(runtime), TimestampStripper(runtime), Forwarder(runtime)]
+    return [*parts, Transparent(runtime)] if runtime.config.capture.is_on else parts
 
 
 def run(sources: ConfigSources, take_over_pid: int | None = None) -> None:

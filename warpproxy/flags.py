@@ -23,6 +23,27 @@ FLAGS = (
         repeatable=True,
     ),
     Flag(
+        "--gateway",
+        "capture.gateway",
+        "LAN_INTERFACE",
+        "Capture the TCP that is routed to and from this interface.",
+    ),
+    Flag("--sidecar", "capture.sidecar", None, "Capture this network namespace's own TCP."),
+    Flag(
+        "--accelerate",
+        "capture.accelerate",
+        "CIDR[:PORT]",
+        "Capture only these. :PORT alone, and a range of ports, work too.",
+        repeatable=True,
+    ),
+    Flag(
+        "--bypass",
+        "capture.bypass",
+        "CIDR[:PORT]",
+        "Never capture these. Wins over --accelerate.",
+        repeatable=True,
+    ),
+    Flag(
         "--congestion",
         "congestion",
         "auto|warp|bbr|cubic",

@@ -13,7 +13,7 @@ from warpproxy.config import Config
 
 HERE = {4: "10.0.0.1", 6: "fd00::1"}
 THERE = {4: "10.0.0.2", 6: "fd00::2"}
-DIAL_MARK = mark(0, Kind.SERVER_LEG)
+DIAL_MARK = mark(0, Kind.FORWARD_LEG)
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_only_our_own_connections_are_stripped(hosts, version):
     assert not has_timestamps(here, there, THERE[version], so_mark=DIAL_MARK)
     assert not has_timestamps(there, here, HERE[version])
     assert has_timestamps(here, there, THERE[version])
-    assert has_timestamps(here, there, THERE[version], so_mark=mark(1, Kind.SERVER_LEG))
+    assert has_timestamps(here, there, THERE[version], so_mark=mark(1, Kind.FORWARD_LEG))
     assert has_timestamps(there, here, HERE[version], port=7001)
 
 

@@ -20,30 +20,40 @@ _SLOT_SHIFT = 16
 class Kind(IntEnum):
     """What a marked packet is."""
 
-    #: Sent by a socket that dials the server.
+    #: Sent by a socket that dials the server, in the client's name.
     SERVER_LEG = 0x01
     #: Sent by a socket that stands in for the server, toward the client.
     CLIENT_LEG = 0x02
-    #: A held SYN, sent on to the server after all.
-    RELEASED = 0x03
+    #: Sent by a socket that dials a --forward target.
+    FORWARD_LEG = 0x03
+    #: A held SYN on its way to the server after all. RELEASING turns into this, which makes the
+    #: kernel route it, and apply IPsec policy, by its own header and not by the raw socket's.
+    RELEASED = 0x04
 
-    #: On its way to one of our sockets, though addressed elsewhere.
+    #: Arriving at a gateway for one of our sockets, though addressed elsewhere.
     DIVERTED = LOCAL_BIT
+    #: Sent by a sidecar's application to one of our sockets, though addressed elsewhere.
+    LOOPED = LOCAL_BIT | 0x01
     #: A held SYN, sent to our listener. The client is on another host, or on this one.
-    ADMITTED_REMOTE = LOCAL_BIT | 0x01
-    ADMITTED_LOCAL = LOCAL_BIT | 0x02
+    ADMITTED_REMOTE = LOCAL_BIT | 0x02
+    ADMITTED_LOCAL = LOCAL_BIT | 0x03
     #: An application's SYN in a sidecar, between the choice to hold it and the holding.
-    TO_HOLD = LOCAL_BIT | 0x03
+    TO_HOLD = LOCAL_BIT | 0x04
+    RELEASING = LOCAL_BIT | 0x05
 
     #: Notes: packets that only update a set, and are then dropped. That takes microseconds, where
     #: a transaction would make every other reader of the ruleset start again.
     NOTE_ALIVE = LOCAL_BIT | 0x10
     NOTE_OPEN = LOCAL_BIT | 0x11
-    NOTE_SHUT = LOCAL_BIT | 0x12
-    NOTE_SETTLED = LOCAL_BIT | 0x13
-    NOTE_AVOID_PORT = LOCAL_BIT | 0x14
-    NOTE_AVOID_HOST = LOCAL_BIT | 0x15
+    NOTE_SETTLED = LOCAL_BIT | 0x12
+    NOTE_AVOID_PORT = LOCAL_BIT | 0x13
+    NOTE_AVOID_HOST = LOCAL_BIT | 0x14
 
 
 def mark(slot: int, kind: int) -> int:
     return PREFIX | slot << _SLOT_SHIFT | kind
+
+
+def slot_of(value: int) -> int | None:
+    """None for a mark that is not ours."""
+    return (value >> _SLOT_SHIFT) % SLOTS if value & PREFIX_MASK == PREFIX else None

@@ -10,9 +10,11 @@ import json
 import socket
 from typing import Any
 
+from warpproxy.capture.netlink import NETLINK_NETFILTER
 from warpproxy.errors import WarpproxyError
 
-NETLINK_NETFILTER = 12
+NEEDS_NET_ADMIN = "nftables needs CAP_NET_ADMIN: run as root, or grant it"
+
 _OUTPUT_JSON = 1 << 4
 # The library waits with select(), which aborts on a descriptor from here on.
 _FD_SETSIZE = 1024
@@ -82,7 +84,7 @@ def _check_netlink() -> None:
 def _explain(complaint: str) -> str:
     lines = [line.strip() for line in complaint.splitlines() if line.strip(" \t^~")]
     if "Operation not permitted" in complaint:
-        return "nftables needs CAP_NET_ADMIN: run as root, or grant it"
+        return NEEDS_NET_ADMIN
     cause = lines[0].rpartition("Error: ")[2] if lines else "no reason given"
     where = f" in `{lines[1][:120]}`" if len(lines) > 1 else ""
     return (

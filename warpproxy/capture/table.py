@@ -1,20 +1,38 @@
 """The one nftables table of a running proxy."""
 
+import contextlib
 import re
 
 from warpproxy.capture import marks
-from warpproxy.capture.nftables import NftablesError, shared_nftables
+from warpproxy.capture.netlink import DUMP, NETLINK_NETFILTER, Netlink, attributes
+from warpproxy.capture.nftables import NEEDS_NET_ADMIN, NftablesError, shared_nftables
+
+# The library's JSON leaves out a table's flags in some versions, so tables are listed directly.
+_GET_TABLE, _INET = 10 << 8 | 1, 1
+_NAME, _FLAGS = 1, 2
+_OWNER = 0x2
 
 
 def table_name(slot: int) -> str:
     return f"inet warpproxy_{slot}"
 
 
-def taken_slots() -> set[int]:
-    """The slots whose tables exist in this network namespace."""
-    names = (table["name"] for table in shared_nftables().query("list tables inet", "table"))
-    matches = (re.fullmatch(r"warpproxy_(0|[1-9][0-9]?)", name) for name in names)
-    return {int(match[1]) for match in matches if match}
+def tables() -> dict[int, bool]:
+    """The slots that have a table in this network namespace, and whether a process owns it."""
+    with contextlib.closing(Netlink(NETLINK_NETFILTER)) as connection:
+        try:
+            replies = connection.request(_GET_TABLE, bytes([_INET, 0, 0, 0]), DUMP)
+        except PermissionError:
+            raise NftablesError(NEEDS_NET_ADMIN) from None
+        except OSError as error:
+            raise NftablesError(
+                f"nftables is out of reach ({error.strerror}): load the module nf_tables"
+            ) from None
+    found = {}
+    for table in (attributes(reply[4:]) for reply in replies):
+        if match := re.fullmatch(rb"warpproxy_(0|[1-9][0-9]?)\0", table[_NAME]):
+            found[int(match[1])] = bool(int.from_bytes(table[_FLAGS]) & _OWNER)
+    return found
 
 
 class OwnedTable:
@@ -57,14 +75,15 @@ class OwnedTable:
 
 
 def _claim() -> int:
-    taken = taken_slots()
+    nftables = shared_nftables()
+    taken = tables()
     for slot in range(marks.SLOTS):
         if slot in taken:
             continue
         try:
-            shared_nftables().run(f"create table {table_name(slot)} {{ flags owner; }}")
+            nftables.run(f"create table {table_name(slot)} {{ flags owner; }}")
         except NftablesError:
-            taken = taken_slots()
+            taken = tables()
             if slot not in taken:
                 raise
         else:

@@ -69,7 +69,8 @@ def _chains(config: Config, slot: int, listeners: Sequence[Listener]) -> Iterato
         yield "}"
 
     yield "chain timestamps_out { type filter hook output priority 900;"
-    yield f"meta mark {mark(slot, Kind.SERVER_LEG):#x} {_SYN} goto timestamps_daddr"
+    for kind in (Kind.FORWARD_LEG, Kind.SERVER_LEG):
+        yield f"meta mark {mark(slot, kind):#x} {_SYN} goto timestamps_daddr"
     yield "}"
 
     yield "chain timestamps_in { type filter hook input priority 900;"

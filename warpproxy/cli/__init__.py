@@ -10,6 +10,8 @@ from warpproxy.errors import WarpproxyError
 COMMANDS = [
     "run",
     "check",
+    "drain",
+    "cleanup",
     "top",
     "explain",
 ]

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from warpproxy.config.admin import AdminConfig
+from warpproxy.config.capture import CaptureConfig
 from warpproxy.config.paths import PathConfig, Timestamps
 from warpproxy.config.relay import RelayConfig
 from warpproxy.config.section import Section
@@ -30,13 +31,14 @@ class Config(Section):
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
     log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
     path: tuple[PathConfig, ...] = Field(default=(), max_length=MAX_PATHS)
+    capture: CaptureConfig = CaptureConfig()
     relay: RelayConfig = RelayConfig()
     admin: AdminConfig = AdminConfig()
 
     @property
     def has_front_end(self) -> bool:
         """Whether anything would bring the proxy a connection."""
-        return bool(self.forward)
+        return bool(self.forward) or self.capture.is_on
 
     @model_validator(mode="after")
     def _refuse_repeats(self) -> Self:

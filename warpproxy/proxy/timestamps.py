@@ -53,7 +53,7 @@ class TimestampStripper(Component):
             log.warning("TCP timestamps stay on, which slows links that reorder: %s", error)
             return
         runtime.timestamps_problem = None
-        runtime.dial_mark = runtime.table.mark(Kind.SERVER_LEG)
+        runtime.dial_mark = runtime.table.mark(Kind.FORWARD_LEG)
         self._survey = self._survey or asyncio.create_task(self._survey_paths())
 
     async def stop(self) -> None:

@@ -1,0 +1,233 @@
+"""What applications see through a gateway or a sidecar."""
+
+import errno
+import hashlib
+import json
+import os
+import select
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+
+from support import require_programs, wait_until
+from support.capture import (
+    CLIENT,
+    SERVER,
+    SITE_LAN,
+    VERSIONS,
+    Network,
+    captured,
+    converse,
+    everywhere,
+    make_router,
+    outcomes,
+    receive,
+    reset,
+)
+
+
+def has_timestamps(sock):
+    return bool(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 8)[5] & 1)
+
+
+@everywhere
+def test_a_connection_looks_direct(network, place):
+    proxy = network.start(place)
+    for version in VERSIONS:
+        client, server = network.connect(network.listen(SERVER[version]))
+        server.sendall(b"220 the server speaks first\r\n")
+        assert client.recv(100).startswith(b"220 ")
+        assert client.getpeername() == server.getsockname()
+        assert server.getpeername()[0] == CLIENT[version]
+        if place == "gateway":
+            assert server.getpeername() == client.getsockname()
+        converse(client, server)
+        # Only a leg that stays on one host keeps them.
+        assert has_timestamps(client) == (place == "outbound")
+        assert has_timestamps(server) == (place == "inbound")
+
+        client.shutdown(socket.SHUT_WR)
+        assert server.recv(1) == b""
+        server.sendall(b"last words")
+        reset(server)
+        assert receive(client, 10) == b"last words"
+        wait_until(lambda sock=client: sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR))
+    assert outcomes(proxy) == {"captured": 2}
+
+
+@everywhere
+def test_refused_and_unreachable_stay_so(network, place):
+    rejecting = """table inet firewall { chain in { type filter hook input priority 0;
+        tcp dport 2 iif != lo reject with icmpx host-unreachable
+        tcp dport 3 iif != lo reject with icmpx admin-prohibited; }; }"""
+    network.server.run("nft -f -", stdin=rejecting)
+    network.server.sysctl({"net.ipv4.icmp_ratelimit": 0, "net.ipv6.icmp.ratelimit": 0})
+
+    def errors():
+        return [
+            network.socket(network.client, host).connect_ex((host, port))
+            for host in SERVER.values()
+            for port in (1, 2, 3)
+        ]
+
+    direct = errors()
+    assert direct[:2] == [errno.ECONNREFUSED, errno.EHOSTUNREACH]
+    proxy = network.start(place)
+    assert errors() == direct
+    # A sidecar's own firewall comes before the holding of a SYN.
+    assert outcomes(proxy) == {"refused": 2} | ({} if place == "inbound" else {"unreachable": 4})
+    assert network.is_captured(proxy, network.listen(port=1)), "a server may come up late"
+
+
+@pytest.mark.parametrize("place", ["gateway", "outbound"])
+def test_connect_waits_for_the_server(network, place):
+    proxy = network.start(place)
+    listener = network.listen()
+    deaf = (
+        "table inet deaf { chain in { type filter hook input priority 0; tcp flags syn drop; }; }"
+    )
+    network.server.run("nft -f -", stdin=deaf)
+    client = network.socket(network.client, SERVER[4])
+    client.setblocking(False)
+    client.connect_ex(listener.getsockname())
+    assert select.select([], [client], [], 0.4)[1] == []
+    network.server.run("nft delete table inet deaf")
+    assert select.select([], [client], [], 5)[1] == [client]
+    client.settimeout(10)
+    with listener.accept()[0] as server:
+        converse(client, server)
+    assert outcomes(proxy) == {"captured": 1}
+
+
+@everywhere
+def test_curl_and_iperf3(network, place, tmp_path):
+    require_programs("curl", "iperf3")
+    body = os.urandom(4 << 20)
+    (tmp_path / "file").write_bytes(body)
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    # The name lookup in the standard server's bind would wait for a resolver.
+    serve = (
+        "import http.server as h, socket, socketserver as s\n"
+        "s.TCPServer.address_family = socket.AF_INET6\n"
+        "s.TCPServer(('::', 80), h.SimpleHTTPRequestHandler).serve_forever()"
+    )
+    network.server.spawn([sys.executable, "-c", serve], cwd=tmp_path, **quiet)
+    for port in (5204, 5206):
+        network.server.spawn(f"iperf3 --server --one-off --port {port}", **quiet)
+    proxy = network.start(place)
+    wait_until(
+        lambda: (
+            len(network.server.run("ss -Hlt sport 80 or sport 5204 or sport 5206").splitlines())
+            == 3
+        )
+    )
+    for version, host in ((4, SERVER[4]), (6, f"[{SERVER[6]}]")):
+        network.client.run(f"curl --noproxy * -fsSo {tmp_path}/copy http://{host}/file")
+        copy = (tmp_path / "copy").read_bytes()
+        assert hashlib.sha256(copy).digest() == hashlib.sha256(body).digest()
+        report = network.client.run(f"iperf3 -c {SERVER[version]} -p 520{version} -R -n 4M --json")
+        assert json.loads(report)["end"]["sum_received"]["bytes"] >= 4 << 20
+    assert outcomes(proxy) == {"captured": 6}
+
+
+def test_a_gateway_takes_connections_from_the_wan_and_not_its_own(network):
+    proxy = network.start("gateway")
+    for version in VERSIONS:
+        listener = network.listen(CLIENT[version], namespace=network.client)
+        client, server = network.connect(listener, namespace=network.server)
+        converse(client, server)
+        assert server.getpeername() == client.getsockname()
+    assert captured(proxy) == 2
+    assert not network.is_captured(proxy, network.listen(SITE_LAN[4], 22, network.site))
+    assert not network.is_captured(proxy, network.listen(), namespace=network.site)
+
+
+class OneArmed(Network):
+    """The client and the server share a wire with the site, which would redirect them."""
+
+    def wire(self):
+        make_router(self.site)
+        for host in (self.client, self.server, self.site):
+            host.sysctl({"net.ipv6.conf.default.accept_dad": 0})
+        self.site.ip("link add lan0 type bridge mcast_snooping 0", "link set lan0 up")
+        for port, host, addresses in (("c", self.client, CLIENT), ("s", self.server, SERVER)):
+            self.site.ip(
+                f"link add {port}0 type veth peer name eth0 netns {host.path}",
+                f"link set {port}0 master lan0 up",
+                f"route add {addresses[4]} dev lan0",
+                f"route add {addresses[6]} dev lan0",
+            )
+            host.ip("link set eth0 up", *(f"address add {a} dev eth0" for a in addresses.values()))
+            host.ip(*(f"route add default via {a} dev eth0 onlink" for a in SITE_LAN.values()))
+        self.site.ip(*(f"address add {address} dev lan0" for address in SITE_LAN.values()))
+
+
+def test_a_gateway_with_one_interface(new_namespace, start_proxy):
+    with OneArmed(new_namespace, start_proxy) as network:
+        proxy = network.start("gateway")
+        for version in VERSIONS * 2:
+            assert network.is_captured(proxy, network.listen(SERVER[version]))
+        assert network.client.counters()["IcmpInRedirects"] == 0
+
+
+def test_proxies_at_every_place_at_once(network):
+    proxies = [network.start(place, wait=False) for place in ("outbound", "gateway", "inbound")]
+    for proxy in proxies:
+        proxy.wait_ready(30)
+    for version in VERSIONS:
+        client, server = network.connect(network.listen(SERVER[version]))
+        converse(client, server)
+        assert server.getpeername()[0] == CLIENT[version]
+    assert (
+        network.socket(network.client, SERVER[4]).connect_ex((SERVER[4], 1)) == errno.ECONNREFUSED
+    )
+    assert [captured(proxy) for proxy in proxies] == [2, 2, 2]
+
+
+@everywhere
+def test_a_client_may_use_its_port_again_at_once(network, place):
+    """Our legs are then in TIME_WAIT, on the very addresses and ports of the new connection."""
+    proxy = network.start(place, "--timestamps", "strip")
+    network.client.sysctl({"net.ipv4.tcp_max_tw_buckets": 0} if place != "outbound" else {})
+    listener = network.listen()
+    for client_closes_first in (
+        False,
+        False,
+        *([True, True, False] if place != "outbound" else []),
+    ):
+        client = network.socket(network.client, SERVER[4])
+        client.bind((CLIENT[4], 40000))
+        pair = network.connect(listener, client=client)
+        converse(*pair)
+        first, second = pair if client_closes_first else reversed(pair)
+        first.close()
+        assert second.recv(1) == b""
+        second.close()
+        wait_until(lambda: proxy.get_json("/api/v1/flows")["flows"] == [])
+        time.sleep(0.05)
+    assert captured(proxy) >= 3 - (place == "outbound")
+
+
+def test_a_sidecar_leaves_loopback_and_bound_sockets_alone(network):
+    proxy = network.start("outbound")
+    for host in ("127.0.0.1", "::1", CLIENT[4]):
+        assert not network.is_captured(proxy, network.listen(host, namespace=network.client))
+    for host in SERVER.values():
+        client = network.socket(network.client, host)
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"eth0")
+        assert not network.is_captured(proxy, network.listen(host), client=client)
+    assert outcomes(proxy) == {}
+
+
+def test_a_sidecar_does_not_capture_its_own_forward(network):
+    listener = network.listen()
+    forward = f"0.0.0.0:8080={SERVER[4]}:{listener.getsockname()[1]}"
+    proxy = network.start("outbound", "--forward", forward)
+    client = network.socket(network.site, CLIENT[4])
+    client.connect((CLIENT[4], 8080))
+    with listener.accept()[0] as server:
+        converse(client, server)
+    assert outcomes(proxy) == {}

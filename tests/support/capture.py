@@ -1,0 +1,157 @@
+"""client -- site -- server on plain veths, and the three places where a proxy can capture."""
+
+import os
+import socket
+import struct
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+
+from warpbench.namespaces import connect, find_program
+from warpbench.proxy_process import installed_script
+
+CLIENT = {4: "10.1.0.2", 6: "fd00:1::2"}
+SERVER = {4: "10.2.0.2", 6: "fd00:2::2"}
+SITE_LAN = {4: "10.1.0.1", 6: "fd00:1::1"}
+SITE_WAN = {4: "10.2.0.1", 6: "fd00:2::1"}
+VERSIONS = (4, 6)
+#: A gateway on the site, a sidecar beside the client, and a sidecar beside the server.
+PLACES = ("gateway", "outbound", "inbound")
+everywhere = pytest.mark.parametrize("place", PLACES)
+
+
+def family_of(host):
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def join(left, left_addresses, right, right_addresses, names):
+    for namespace in (left, right):
+        namespace.sysctl({"net.ipv6.conf.default.accept_dad": 0})
+    connect(left, f"{left_addresses[4]}/24", right, f"{right_addresses[4]}/24", names)
+    left.ip(f"address add {left_addresses[6]}/64 dev {names[0]}")
+    right.ip(f"address add {right_addresses[6]}/64 dev {names[1]}")
+
+
+def route_by_default(namespace, gateways):
+    namespace.ip(*(f"route add default via {gateway}" for gateway in gateways.values()))
+
+
+def make_router(namespace):
+    namespace.sysctl({"net.ipv4.ip_forward": 1, "net.ipv6.conf.all.forwarding": 1})
+
+
+def reset(sock):
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    sock.close()
+
+
+def receive(sock, count):
+    data = bytearray()
+    while len(data) < count and (chunk := sock.recv(count - len(data))):
+        data += chunk
+    return bytes(data)
+
+
+def converse(one, other):
+    for source, target in ((one, other), (other, one)):
+        message = os.urandom(20_000)
+        source.sendall(message)
+        assert receive(target, len(message)) == message
+
+
+def outcomes(proxy):
+    """How the proxy's held SYNs have ended, leaving out the zeros."""
+    prefix = 'warpproxy_capture_handshakes_total{outcome="'
+    rows = [line for line in proxy.get("/metrics")[1].splitlines() if line.startswith(prefix)]
+    assert rows
+    counts = (row.removeprefix(prefix).split('"} ') for row in rows)
+    return {name: int(float(count)) for name, count in counts if float(count)}
+
+
+def captured(proxy):
+    return outcomes(proxy).get("captured", 0)
+
+
+def run_in(namespace, *arguments, before=()):
+    """Runs a `warpproxy` command to its end."""
+    command = [*before, installed_script("warpproxy"), *map(str, arguments)]
+    with namespace.entered():
+        return subprocess.run(command, capture_output=True, text=True, timeout=60)
+
+
+def without_capabilities(*names):
+    dropped = ",".join(f"-{name}" for name in names)
+    return [find_program("setpriv"), f"--bounding-set={dropped}", f"--inh-caps={dropped}"]
+
+
+def kernel_state(namespace):
+    """Everything that a proxy must leave as it found it."""
+    commands = ("nft list ruleset", "ip -4 rule", "ip -6 rule", "ip -4 route show table all")
+    state = [namespace.run(command) for command in commands]
+    state.append(
+        [
+            line
+            for line in namespace.run("ip -6 route show table all").splitlines()
+            if "fe80" not in line
+        ]
+    )
+    with namespace.entered():
+        for directory, _, names in os.walk("/proc/sys/net/ipv4"):
+            for name in sorted(names):
+                path = os.path.join(directory, name)
+                if os.stat(path).st_mode & 0o044 and "fastopen_key" not in name:
+                    with open(path) as file:
+                        state.append((path, file.read()))
+    return state
+
+
+class Network(ExitStack):
+    def __init__(self, new_namespace, start_proxy):
+        super().__init__()
+        self.client, self.site, self.server = (new_namespace() for _ in range(3))
+        self._start_proxy = start_proxy
+        self.wire()
+
+    def wire(self):
+        make_router(self.site)
+        join(self.client, CLIENT, self.site, SITE_LAN, ("eth0", "lan0"))
+        join(self.server, SERVER, self.site, SITE_WAN, ("eth0", "wan0"))
+        route_by_default(self.client, SITE_LAN)
+        route_by_default(self.server, SITE_WAN)
+
+    def host_of(self, place):
+        return {"gateway": self.site, "outbound": self.client, "inbound": self.server}[place]
+
+    def start(self, place, *arguments, **options):
+        mode = ["--gateway", "lan0"] if place == "gateway" else ["--sidecar"]
+        return self._start_proxy(
+            *mode, "--drain-timeout", "0", *arguments, namespace=self.host_of(place), **options
+        )
+
+    def socket(self, namespace, host):
+        sock = self.enter_context(namespace.socket(family_of(host)))
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.settimeout(10)
+        return sock
+
+    def listen(self, host=SERVER[4], port=0, namespace=None):
+        listener = self.socket(namespace or self.server, host)
+        listener.bind((host, port))
+        listener.listen(128)
+        return listener
+
+    def connect(self, listener, namespace=None, client=None):
+        """Returns the client's socket and the server's."""
+        address = listener.getsockname()[:2]
+        client = client or self.socket(namespace or self.client, address[0])
+        client.connect(address)
+        server = self.enter_context(listener.accept()[0])
+        server.settimeout(10)
+        return client, server
+
+    def is_captured(self, proxy, listener, **options):
+        """Makes a connection, which must work either way."""
+        before = captured(proxy)
+        converse(*self.connect(listener, **options))
+        return captured(proxy) > before

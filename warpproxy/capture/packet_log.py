@@ -1,0 +1,91 @@
+"""The packets that the rules pass up to the proxy, through NFLOG."""
+
+import contextlib
+import errno
+import socket
+import struct
+from collections.abc import Iterator
+from enum import StrEnum
+
+from warpproxy.capture import netlink
+from warpproxy.capture.segments import MAX_HEADER_BYTES, Segment
+
+_FIRST_GROUP = 47000
+_PACKET, _CONFIG = 4 << 8, 4 << 8 | 1
+_CONFIG_COMMAND, _CONFIG_MODE = 1, 2
+_BIND, _COPY_PACKET = 1, 2
+_PAYLOAD, _PREFIX = 9, 10
+_SO_RCVBUFFORCE = 33
+# Room for all the SYNs that the rules can hold during one lease.
+_BUFFER_BYTES = 16 << 20
+# So that a flood of packets cannot keep the event loop from renewing the lease.
+_DATAGRAMS_PER_READ = 128
+
+
+class Event(StrEnum):
+    """Why a packet was logged."""
+
+    #: A SYN was held: one routed through a gateway, or one leaving or entering a sidecar.
+    ROUTED = "routed"
+    OUTBOUND = "outbound"
+    INBOUND = "inbound"
+    #: The client reset a connection whose SYN is held.
+    RESET = "reset"
+    #: Our SYN was dropped, for it would have left by another interface than the client's.
+    ASTRAY = "astray"
+    #: The server's SYN-ACK carries a DSCP.
+    ANSWERED = "answered"
+    #: The SYN that we sent to our listener got through the firewall.
+    ARRIVED = "arrived"
+
+
+_EVENTS = {event.encode() + b"\0": event for event in Event}
+
+
+def log_group(slot: int) -> int:
+    return _FIRST_GROUP + slot
+
+
+class PacketLog:
+    def __init__(self, slot: int) -> None:
+        self._netlink = netlink.Netlink(netlink.NETLINK_NETFILTER)
+        try:
+            self._subscribe(log_group(slot))
+        except OSError:
+            self.close()
+            raise
+
+    def _subscribe(self, group: int) -> None:
+        sock = self._netlink.socket
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_BYTES)
+        with contextlib.suppress(PermissionError):
+            sock.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
+        self._netlink.request(
+            _CONFIG,
+            struct.pack("!2xH", group)
+            + netlink.attribute(_CONFIG_COMMAND, bytes([_BIND]))
+            + netlink.attribute(_CONFIG_MODE, struct.pack("!IBx", MAX_HEADER_BYTES, _COPY_PACKET)),
+        )
+
+    def fileno(self) -> int:
+        return self._netlink.socket.fileno()
+
+    def read(self) -> Iterator[tuple[Event, Segment]]:
+        """Some of what is waiting. A SYN lost to an overflow is as one lost on the wire."""
+        for _ in range(_DATAGRAMS_PER_READ):
+            try:
+                received = self._netlink.receive()
+            except OSError as error:
+                if error.errno == errno.ENOBUFS:
+                    continue
+                if error.errno == errno.EAGAIN:
+                    return
+                raise
+            for kind, body in received:
+                found = netlink.attributes(body[4:]) if kind == _PACKET else {}
+                event = _EVENTS.get(found.get(_PREFIX, b""))
+                if event and (segment := Segment.parse(found.get(_PAYLOAD, b""))):
+                    yield event, segment
+
+    def close(self) -> None:
+        self._netlink.close()

@@ -1,0 +1,74 @@
+"""The rules that choose which SYNs to hold. A reload replaces these, and no others."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from warpproxy.capture.packet_log import Event
+from warpproxy.config.capture import CaptureConfig, Selector
+
+#: What must not depend on the proxy: link-local addresses, the clouds' instance services that lie
+#: outside them (AWS over IPv6, Azure's wire server), and BGP.
+DEFAULT_BYPASS = tuple(
+    Selector.parse(text) for text in ("169.254.0.0/16", "fd00:ec2::254", "168.63.129.16", ":179")
+)
+SSH_PORT = 22
+
+#: The ends of a SYN that a selector's network is compared with: those that are not this host.
+_FAR_ENDS = {
+    Event.ROUTED: ("saddr", "daddr"),
+    Event.OUTBOUND: ("daddr",),
+    Event.INBOUND: ("saddr",),
+}
+
+
+@dataclass(frozen=True)
+class Policy:
+    config: CaptureConfig
+    #: The proxy's own listeners.
+    own_ports: Collection[int] = ()
+
+    @property
+    def directions(self) -> tuple[Event, ...]:
+        return (Event.OUTBOUND, Event.INBOUND) if self.config.sidecar else (Event.ROUTED,)
+
+    @property
+    def chain_names(self) -> tuple[str, ...]:
+        return tuple(f"{step}_{way}" for way in self.directions for step in ("policy", "limit"))
+
+    def chains(self) -> Iterator[str]:
+        """`policy_DIRECTION` returns, or goes on to `hold_DIRECTION`."""
+        rate = self.config.max_syns_per_s
+        for direction in self.directions:
+            yield f"chain limit_{direction} {{"
+            yield f"limit rate {rate}/second burst {rate} packets goto hold_{direction}"
+            yield 'counter comment "over max_syns_per_s"'
+            yield "}"
+            yield f"chain policy_{direction} {{"
+            yield from self._rules(direction)
+            yield "}"
+
+    def _rules(self, direction: Event) -> Iterator[str]:
+        config, ends = self.config, _FAR_ENDS[direction]
+        if direction is Event.INBOUND:
+            for port in sorted({*self.own_ports, *([SSH_PORT] if config.default_bypass else [])}):
+                yield f"tcp dport {port} return"
+        for selector in DEFAULT_BYPASS if config.default_bypass else ():
+            for match in _matches(selector, ("saddr", "daddr")):
+                yield f"{match} return"
+        # `doctor` finds the entries that match nothing by these counters and comments.
+        for selector in config.bypass:
+            for match in _matches(selector, ends):
+                yield f'{match} counter return comment "bypass {selector}"'
+        for selector in config.accelerate:
+            for match in _matches(selector, ends):
+                yield f'{match} counter goto limit_{direction} comment "accelerate {selector}"'
+        if not config.accelerate:
+            yield f"goto limit_{direction}"
+
+
+def _matches(selector: Selector, ends: tuple[str, ...]) -> list[str]:
+    ports = f"tcp dport {selector.port_range}" if selector.ports else ""
+    if selector.network is None:
+        return [ports]
+    ip = "ip" if selector.network.version == 4 else "ip6"
+    return [f"{ip} {end} {selector.network} {ports}" for end in ends]

@@ -1,0 +1,77 @@
+"""Everything that a transparent mode holds in the kernel, from set-up to removal."""
+
+import contextlib
+import errno
+import socket
+from collections.abc import Iterator, Mapping
+
+from warpproxy.capture.conntrack import Conntrack
+from warpproxy.capture.injector import LOOPBACK, Injector
+from warpproxy.capture.lease import Lease
+from warpproxy.capture.packet_log import PacketLog, log_group
+from warpproxy.capture.policy import Policy
+from warpproxy.capture.routes import Routes
+from warpproxy.capture.ruleset import Ruleset
+from warpproxy.capture.segments import FAMILIES
+from warpproxy.capture.table import OwnedTable
+from warpproxy.errors import WarpproxyError
+
+
+def usable_versions() -> list[int]:
+    """The IP versions that have a loopback address, through which held SYNs come back."""
+    versions = []
+    for version, family in FAMILIES.items():
+        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.bind((LOOPBACK[version], 0))
+            probe.connect(probe.getsockname())
+            versions.append(version)
+    return versions
+
+
+@contextlib.contextmanager
+def explaining(action: str, fix: str) -> Iterator[None]:
+    """Turns an OSError into a line for the operator."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno == errno.EMFILE:
+            fix = "raise `ulimit -n`"
+        raise WarpproxyError(f"cannot {action} ({error.strerror}): {fix}") from None
+
+
+class Session:
+    """Nothing is captured until the lease is first renewed. A failed set-up leaves no route."""
+
+    def __init__(
+        self, table: OwnedTable, policy: Policy, listener_ports: Mapping[int, int]
+    ) -> None:
+        self._table = table
+        slot = table.slot
+        with contextlib.ExitStack() as stack:
+            with explaining("open a raw socket", "run as root, or grant CAP_NET_RAW"):
+                self.injectors = {
+                    version: stack.enter_context(contextlib.closing(Injector(slot, version)))
+                    for version in listener_ports
+                }
+            with explaining(
+                f"listen to NFLOG group {log_group(slot)}",
+                "load the module nfnetlink_log, or stop what uses the group",
+            ):
+                self.packet_log = stack.enter_context(contextlib.closing(PacketLog(slot)))
+                self.conntrack = stack.enter_context(contextlib.closing(Conntrack()))
+            with explaining("add routing rules", "use a kernel with policy routing"):
+                routes = stack.enter_context(contextlib.closing(Routes()))
+                for version in listener_ports:
+                    stack.callback(routes.remove, slot, version)
+                    routes.install(slot, version)
+            table.define(str(Ruleset(slot, policy, listener_ports)))
+            self.lease = Lease(slot, self.injectors, routes)
+            stack.callback(self.lease.shut)
+            self._resources = stack.pop_all()
+
+    def set_policy(self, policy: Policy) -> None:
+        self._table.define("\n".join(policy.chains()), replacing=policy.chain_names)
+
+    def close(self) -> None:
+        """The rules hold nothing from now on, and go with the table."""
+        self._resources.close()

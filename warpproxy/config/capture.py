@@ -1,0 +1,97 @@
+"""[capture]: which connections the transparent modes take."""
+
+import re
+from dataclasses import dataclass
+from ipaddress import IPv4Network, IPv6Network
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, PlainSerializer, PlainValidator, model_validator
+
+from warpproxy.config.section import Section
+from warpproxy.config.values import parse_network
+
+MAX_SELECTORS = 1024
+
+_FORMS = "10.0.0.0/8, 10.0.0.0/8:443, [2001:db8::/32]:8000-8100 or :443"
+# IPv6 needs brackets before a port, and has at least two colons without them.
+_WITH_PORTS = re.compile(r"(?:\[(?P<bracketed>[^\]]+)\]|(?P<bare>[^:\[]*)):(?P<ports>[^:]*)")
+
+
+@dataclass(frozen=True, slots=True)
+class Selector:
+    """Connections with an end in `network`, to a server port in `ports`. None matches any."""
+
+    network: IPv4Network | IPv6Network | None = None
+    #: The first and the last.
+    ports: tuple[int, int] | None = None
+
+    @classmethod
+    def parse(cls, value: object) -> Self:
+        if isinstance(value, cls):
+            return value
+        if not isinstance(value, str):
+            raise ValueError(f"{value!r} is not text: write it in quotes, like {_FORMS}")
+        text = value.strip()
+        match = _WITH_PORTS.fullmatch(text)
+        if match is None:
+            if text.isdecimal():
+                raise ValueError(f"{text!r} is not a CIDR: for a port, write :{text}")
+            return cls(parse_network(text))
+        network = match["bracketed"] or match["bare"]
+        return cls(parse_network(network) if network else None, _parse_ports(match["ports"]))
+
+    @property
+    def port_range(self) -> str:
+        """443 or 8000-8100, and empty for any port."""
+        return "-".join(map(str, dict.fromkeys(self.ports or ())))
+
+    def __str__(self) -> str:
+        if self.ports is None:
+            return str(self.network)
+        if isinstance(self.network, IPv6Network):
+            return f"[{self.network}]:{self.port_range}"
+        return f"{self.network or ''}:{self.port_range}"
+
+
+def _parse_ports(text: str) -> tuple[int, int]:
+    if match := re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", text):
+        first, last = int(match[1]), int(match[2] or match[1])
+        if 1 <= first <= last <= 65535:
+            return first, last
+    raise ValueError(f"{text!r} is not a port from 1 to 65535, or a rising range like 8000-8100")
+
+
+def _check_interface(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.@+-]{0,14}", name):
+        raise ValueError(f"{name!r} is not an interface name, such as eth1: see `ip link`")
+    return name
+
+
+_Selector = Annotated[
+    Selector, PlainValidator(Selector.parse), PlainSerializer(str, when_used="json")
+]
+
+
+class CaptureConfig(Section):
+    """`bypass` wins over `accelerate`. An empty `accelerate` takes everything else."""
+
+    restart_only = ("gateway", "sidecar")
+
+    #: The LAN interface.
+    gateway: Annotated[str, AfterValidator(_check_interface)] | None = None
+    sidecar: bool = False
+    accelerate: tuple[_Selector, ...] = Field(default=(), max_length=MAX_SELECTORS)
+    bypass: tuple[_Selector, ...] = Field(default=(), max_length=MAX_SELECTORS)
+    default_bypass: bool = True
+    max_held_syns: int = Field(default=1024, ge=1, le=4096)
+    max_syns_per_s: int = Field(default=2000, ge=1, le=10_000)
+
+    @property
+    def is_on(self) -> bool:
+        return self.sidecar or self.gateway is not None
+
+    @model_validator(mode="after")
+    def _refuse_two_modes(self) -> Self:
+        if self.sidecar and self.gateway:
+            raise ValueError("both --gateway and --sidecar are set: keep one")
+        return self

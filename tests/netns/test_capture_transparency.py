@@ -8,7 +8,7 @@ import select
 import socket
 import subprocess
 import sys
-import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -26,6 +26,7 @@ from support.capture import (
     outcomes,
     receive,
     reset,
+    run_in,
 )
 
 
@@ -66,12 +67,13 @@ def test_refused_and_unreachable_stay_so(network, place):
     network.server.run("nft -f -", stdin=rejecting)
     network.server.sysctl({"net.ipv4.icmp_ratelimit": 0, "net.ipv6.icmp.ratelimit": 0})
 
+    def error(host, port):
+        return network.socket(network.client, host).connect_ex((host, port))
+
     def errors():
-        return [
-            network.socket(network.client, host).connect_ex((host, port))
-            for host in SERVER.values()
-            for port in (1, 2, 3)
-        ]
+        cases = [(host, port) for host in SERVER.values() for port in (1, 2, 3)]
+        with ThreadPoolExecutor(len(cases)) as pool:
+            return list(pool.map(error, *zip(*cases, strict=True)))
 
     direct = errors()
     assert direct[:2] == [errno.ECONNREFUSED, errno.EHOSTUNREACH]
@@ -187,28 +189,47 @@ def test_proxies_at_every_place_at_once(network):
     assert [captured(proxy) for proxy in proxies] == [2, 2, 2]
 
 
+def use_one_port(network, listener, closing_first):
+    """Leaves a leg in TIME_WAIT, on the very addresses and ports of the next connection."""
+    host = listener.getsockname()[0]
+    client = network.socket(network.client, host)
+    client.bind((CLIENT[6 if ":" in host else 4], 40000))
+    pair = network.connect(listener, client=client)
+    converse(*pair)
+    first, second = pair if closing_first == "client" else reversed(pair)
+    first.close()
+    assert second.recv(1) == b""
+    second.close()
+    host_with_legs = (network.client, network.site, network.server)
+    wait_until(lambda: not any("40000" in h.run("ss -Htn") for h in host_with_legs))
+
+
 @everywhere
 def test_a_client_may_use_its_port_again_at_once(network, place):
-    """Our legs are then in TIME_WAIT, on the very addresses and ports of the new connection."""
     proxy = network.start(place, "--timestamps", "strip")
     network.client.sysctl({"net.ipv4.tcp_max_tw_buckets": 0} if place != "outbound" else {})
-    listener = network.listen()
-    for client_closes_first in (
-        False,
-        False,
-        *([True, True, False] if place != "outbound" else []),
-    ):
-        client = network.socket(network.client, SERVER[4])
-        client.bind((CLIENT[4], 40000))
-        pair = network.connect(listener, client=client)
-        converse(*pair)
-        first, second = pair if client_closes_first else reversed(pair)
-        first.close()
-        assert second.recv(1) == b""
-        second.close()
-        wait_until(lambda: proxy.get_json("/api/v1/flows")["flows"] == [])
-        time.sleep(0.05)
-    assert captured(proxy) >= 3 - (place == "outbound")
+    order = ["server"] * 2 + ([] if place == "outbound" else ["client", "client", "server"])
+    for host in SERVER.values():
+        listener = network.listen(host)
+        for closing_first in order:
+            use_one_port(network, listener, closing_first)
+    assert outcomes(proxy) == {"captured": 2 * len(order)}
+
+
+@pytest.mark.parametrize("leaving", ["drain", "stop"])
+def test_a_gateways_old_legs_do_not_block_direct_connections(network, leaving):
+    proxy = network.start("gateway")
+    network.client.sysctl({"net.ipv4.tcp_max_tw_buckets": 0})
+    cases = [
+        (network.listen(SERVER[version]), closing_first)
+        for version, closing_first in ((4, "server"), (6, "server"), (4, "client"))
+    ]
+    for listener, closing_first in cases:
+        use_one_port(network, listener, closing_first)
+    assert captured(proxy) == 3
+    assert (proxy.stop() if leaving == "stop" else run_in(network.site, "drain").returncode) == 0
+    for listener, closing_first in cases:
+        use_one_port(network, listener, closing_first)
 
 
 def test_a_sidecar_leaves_loopback_and_bound_sockets_alone(network):

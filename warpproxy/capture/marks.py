@@ -40,6 +40,8 @@ class Kind(IntEnum):
     #: An application's SYN in a sidecar, between the choice to hold it and the holding.
     TO_HOLD = LOCAL_BIT | 0x04
     RELEASING = LOCAL_BIT | 0x05
+    #: A SYN whose only work is to end a socket's TIME_WAIT.
+    EVICTING = LOCAL_BIT | 0x06
 
     #: Notes: packets that only update a set, and are then dropped. That takes microseconds, where
     #: a transaction would make every other reader of the ruleset start again.

@@ -37,6 +37,8 @@ class Event(StrEnum):
     ANSWERED = "answered"
     #: The SYN that we sent to our listener got through the firewall.
     ARRIVED = "arrived"
+    #: The SYN-ACK of a direct connection cannot be forwarded, for an old leg's TIME_WAIT.
+    BLOCKED = "blocked"
 
 
 _EVENTS = {event.encode() + b"\0": event for event in Event}

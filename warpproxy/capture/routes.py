@@ -47,7 +47,7 @@ class _Rule:
 
 
 class Routes:
-    """Each method is for one slot and one IP version. Changes raise OSError."""
+    """Each slot has its own, for each IP version. Changes raise OSError."""
 
     def __init__(self) -> None:
         self._netlink = Netlink(NETLINK_ROUTE)
@@ -78,9 +78,11 @@ class Routes:
     def deliver_locally(self, slot: int, version: int) -> bool:
         """Whether they work. A network manager may delete them, and a VPN may get ahead of them."""
         address = socket.inet_pton(FAMILIES[version], _ELSEWHERE[version])
-        body = _HEADER.pack(FAMILIES[version], 8 * len(address), 0, 0, 0)
-        body += attribute(_ROUTE_DESTINATION, address)
-        body += _number(_ROUTE_MARK, marks.mark(slot, Kind.LOOPED))
+        return self.is_local(address, marks.mark(slot, Kind.LOOPED))
+
+    def is_local(self, address: bytes, mark: int = 0) -> bool:
+        body = _HEADER.pack(FAMILIES[4 if len(address) == 4 else 6], 8 * len(address), 0, 0, 0)
+        body += attribute(_ROUTE_DESTINATION, address) + _number(_ROUTE_MARK, mark)
         try:
             (route,) = self._netlink.request(_GET_ROUTE, body)
         except OSError:

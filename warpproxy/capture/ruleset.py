@@ -12,6 +12,7 @@ from warpproxy.capture.injector import LOOPBACK
 from warpproxy.capture.marks import Kind
 from warpproxy.capture.packet_log import Event, log_group
 from warpproxy.capture.policy import Policy
+from warpproxy.config import Address
 
 #: Under a second, so that a SYN held by a proxy that hangs goes direct when it is first resent.
 LEASE_S = 0.9
@@ -25,7 +26,6 @@ CLIENT_ZONE = 9470
 #: In a sidecar, on the connections whose far end is in truth one of our sockets.
 LOOPED_LABEL = 94
 
-_TIME_WAIT_S = 65
 _SET_SIZE = 65535
 _BEFORE_CONNTRACK = -310
 _FIRST_NAT = -199
@@ -41,6 +41,15 @@ _DECRYPTED_IPV6 = "meta nfproto ipv6 meta ipsec exists"
 _NOT_OURS_TO_TAKE = 0x1 | 0x8 | 0x20 | 0x2000
 # MD5, TCP-AO and Multipath TCP do not survive a split.
 _END_TO_END_OPTIONS = (19, 29, 30)
+
+
+@dataclass(frozen=True)
+class Ports:
+    """One IP version's listeners, on the loopback address."""
+
+    listener: int
+    #: An ordinary one that never accepts.
+    decoy: int
 
 
 @dataclass(frozen=True)
@@ -60,6 +69,9 @@ class _Family:
     def service(self) -> str:
         return f"{self.ip} daddr . tcp dport"
 
+    def tproxy(self, port: int) -> str:
+        return f"{_TCP} tproxy {self.ip} to {Address(LOOPBACK[self.version], port)}"
+
 
 def _chain(name: str, *rules: str | Iterator[str] | list[str], hook: str = "") -> str:
     lines = [line for rule in rules for line in ([rule] if isinstance(rule, str) else rule)]
@@ -72,13 +84,13 @@ def _set(name: str, key: str, timeout_s: float, size: int = _SET_SIZE) -> str:
 
 
 class Ruleset:
-    """`listener_ports` has an entry for each IP version to capture."""
+    """`ports` has an entry for each IP version to capture."""
 
-    def __init__(self, slot: int, policy: Policy, listener_ports: Mapping[int, int]) -> None:
+    def __init__(self, slot: int, policy: Policy, ports: Mapping[int, Ports]) -> None:
         self._slot = slot
         self._policy = policy
-        self._listener_ports = listener_ports
-        self._families = [_Family(v, "ip" if v == 4 else "ip6") for v in listener_ports]
+        self._ports = ports
+        self._families = [_Family(v, "ip" if v == 4 else "ip6") for v in ports]
         self._admitted = self._marked(Kind.ADMITTED_REMOTE, Kind.ADMITTED_LOCAL)
 
     def __str__(self) -> str:
@@ -114,15 +126,13 @@ class Ruleset:
         # The lease has two parts. `alive`: the proxy runs. `open`: it takes new connections.
         yield _set("alive", "nf_proto", LEASE_S, size=1024)
         yield _set("open", "nf_proto", LEASE_S, size=1024)
-        for version in self._listener_ports:
+        for version in self._ports:
             address = f"ipv{version}_addr"
             service = f"{address} . inet_service"
             yield _set(f"held{version}", f"{service} . {service}", HELD_WHILE_DIALLING_S)
             yield _set(f"routes{version}", f"{address} . {address} . iface_index", 10)
             yield _set(f"avoided_ports{version}", service, AVOID_PORT_S)
             yield _set(f"avoided_hosts{version}", address, AVOID_HOST_S)
-            if self._policy.config.gateway:
-                yield _set(f"reused{version}", f"{service} . {service}", _TIME_WAIT_S)
 
     def _notes(self) -> Iterator[str]:
         def note(kind: Kind, *statements: str) -> str:
@@ -194,18 +204,13 @@ class Ruleset:
             f"{self._admitted} goto admit",
             hook=f"filter hook prerouting priority {_AFTER_FIREWALL - 1}",
         )
-        listeners = {4: LOOPBACK[4], 6: f"[{LOOPBACK[6]}]"}
         yield _chain(
             "admit",
             [
                 f"update @held{f.version} {{ {f.ends} timeout {HELD_WHILE_ADMITTING_S}s }}"
                 for f in families
             ],
-            [
-                f"{_TCP} tproxy {f.ip} to {listeners[f.version]}:"
-                f"{self._listener_ports[f.version]} accept"
-                for f in families
-            ],
+            [f"{f.tproxy(self._ports[f.version].listener)} accept" for f in families],
             "drop",
         )
         yield _chain(
@@ -259,6 +264,16 @@ class Ruleset:
             f'{_SYN} oifname "{lan}" goto choose_routed',
             hook=f"filter hook forward priority {_AFTER_FIREWALL}",
         )
+        # TPROXY ends the TIME_WAIT that a SYN meets. The decoy, not being transparent, then does
+        # not get the SYN, which goes on as if nothing had been there.
+        yield _chain("evict", [f.tproxy(self._ports[f.version].decoy) for f in families])
+        evicting = f"meta mark {self._mark(Kind.EVICTING)}"
+        yield _chain(
+            "gateway_evict",
+            f"{evicting} jump evict",
+            f"{evicting} drop",
+            hook=f"filter hook prerouting priority {_BEFORE_CONNTRACK - 2}",
+        )
         zone = f"ct zone set {CLIENT_ZONE}"
         divert = f"meta mark set {self._mark(Kind.DIVERTED)}"
         # Twice, since replies to a masqueraded server leg find their socket only after NAT.
@@ -270,7 +285,7 @@ class Ruleset:
             "gateway_out",
             f"{_TCP} {client_leg} {zone}",
             f"{admitted} {zone}",
-            [f"{admitted} delete @reused{f.version} {{ {f.ends} }}" for f in families],
+            f"{evicting} notrack",
             # With one interface, a redirect would lead a client around us in mid-flow.
             f'oifname "{lan}" icmp type redirect drop',
             f'oifname "{lan}" icmpv6 type nd-redirect drop',
@@ -282,15 +297,12 @@ class Ruleset:
         yield _chain(f"{name}_client", client)
         yield _chain(f"{name}_server", server)
         # Sockets in SYN_RECV and TIME_WAIT show no mark. A handshake that meets one is that of a
-        # new connection on an old tuple, whose packets are not the old socket's if it goes direct.
+        # new connection, which the kernel will not forward while the old socket is there.
         yield _chain(
             f"{name}_unmarked",
-            [
-                f"tcp flags & syn == syn update @reused{f.version} {{ {f.ends} }}"
-                for f in self._families
-            ],
-            "tcp flags & syn == syn return",
-            [f"{f.ends} @reused{f.version} return" for f in self._families],
+            f"{_SYN} goto evict",
+            f"{_SYN_ACK} limit rate 1000/second burst 1000 packets {self._log(Event.BLOCKED)}",
+            f"{_SYN_ACK} return",
             client,
         )
         legs = ", ".join(

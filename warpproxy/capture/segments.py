@@ -12,6 +12,7 @@ MAX_HEADER_BYTES = 100
 _IP_HEADER_BYTES = {4: 20, 6: 40}
 _TCP_HEADER_BYTES = 20
 _DEFAULT_MSS = {4: 536, 6: 1220}
+_SYN = 0x02
 _END, _PADDING, _MSS = 0, 1, 2
 
 
@@ -79,6 +80,16 @@ class Segment:
         ends = Ends(source, source_port, destination, destination_port)
         return cls(ends, traffic_class & 0xFC, hop_limit, packet[:start], packet[start:end])
 
+    @classmethod
+    def bare_syn(cls, ends: Ends) -> "Segment":
+        """For the rules' eyes only."""
+        if ends.version == 4:
+            start = struct.pack("!B7xBB2x", 0x45, 1, socket.IPPROTO_TCP)
+        else:
+            start = struct.pack("!B5xBB", 0x60, socket.IPPROTO_TCP, 1)
+        tcp = struct.pack("!HH8xBB6x", ends.source_port, ends.destination_port, 0x50, _SYN)
+        return cls(ends, 0, 1, start + ends.source + ends.destination, tcp)
+
     @property
     def sequence(self) -> int:
         return int.from_bytes(self.tcp_header[4:8])
@@ -109,13 +120,3 @@ class Segment:
         words = int.from_bytes(self.ends.source + self.ends.destination + tcp)
         tcp[16:18] = (-(words + socket.IPPROTO_TCP + len(tcp)) % 0xFFFF).to_bytes(2)
         return bytes(ip + tcp)
-
-
-def blank_packet(version: int) -> bytes:
-    """A segment from the loopback address to itself, for notes that concern no connection."""
-    tcp = struct.pack("!12xB7x", 0x50)
-    if version == 4:
-        address = socket.inet_aton("127.0.0.1")
-        return struct.pack("!BxH4xBB2x", 0x45, 40, 1, socket.IPPROTO_TCP) + 2 * address + tcp
-    address = socket.inet_pton(socket.AF_INET6, "::1")
-    return struct.pack("!B3xHBB", 0x60, len(tcp), socket.IPPROTO_TCP, 1) + 2 * address + tcp

@@ -11,9 +11,10 @@ from warpproxy.capture.lease import Lease
 from warpproxy.capture.packet_log import PacketLog, log_group
 from warpproxy.capture.policy import Policy
 from warpproxy.capture.routes import Routes
-from warpproxy.capture.ruleset import Ruleset
+from warpproxy.capture.ruleset import Ports, Ruleset
 from warpproxy.capture.segments import FAMILIES
 from warpproxy.capture.table import OwnedTable
+from warpproxy.capture.time_wait import foreign_time_waits
 from warpproxy.errors import WarpproxyError
 
 
@@ -37,6 +38,10 @@ def explaining(action: str, fix: str) -> Iterator[None]:
         if error.errno == errno.EMFILE:
             fix = "raise `ulimit -n`"
         raise WarpproxyError(f"cannot {action} ({error.strerror}): {fix}") from None
+
+
+def _decoy(version: int) -> socket.socket:
+    return socket.create_server((LOOPBACK[version], 0), family=FAMILIES[version], backlog=0)
 
 
 class Session:
@@ -64,13 +69,27 @@ class Session:
                 for version in listener_ports:
                     stack.callback(routes.remove, slot, version)
                     routes.install(slot, version)
-            table.define(str(Ruleset(slot, policy, listener_ports)))
+            with explaining("listen on the loopback address", "free some ports"):
+                ports = {
+                    version: Ports(port, stack.enter_context(_decoy(version)).getsockname()[1])
+                    for version, port in listener_ports.items()
+                }
+            table.define(str(Ruleset(slot, policy, ports)))
+            if policy.config.gateway:
+                stack.callback(self._evict_all)
             self.lease = Lease(slot, self.injectors, routes)
             stack.callback(self.lease.shut)
             self._resources = stack.pop_all()
 
     def set_policy(self, policy: Policy) -> None:
         self._table.define("\n".join(policy.chains()), replacing=policy.chain_names)
+
+    def _evict_all(self) -> None:
+        """Else the host would not forward a connection that reuses our legs' ports, for 60 s."""
+        for version, injector in self.injectors.items():
+            with contextlib.suppress(OSError):
+                for ends in foreign_time_waits(version):
+                    injector.evict(ends)
 
     def close(self) -> None:
         """The rules hold nothing from now on, and go with the table."""

@@ -112,7 +112,8 @@ class Handshakes:
         try:
             server = sockets.new_socket(syn.ends.version, runtime.table.mark(Kind.SERVER_LEG))
             runtime.relay.prepare(server)
-            sockets.start_dial(server, syn, direction)
+            sockets.stand_in_for_client(server, syn, direction)
+            self._connect(server, syn.ends, direction)
             server_ends = Ends.between(server.getsockname(), syn.ends.destination_address)
         except OSError as error:
             if server:
@@ -132,6 +133,8 @@ class Handshakes:
         if event is Event.ANSWERED:
             if handshake := self._by_server.get(segment.ends.reversed()):
                 handshake.server_traffic_class = segment.traffic_class
+        elif event is Event.BLOCKED:
+            self._session.injectors[segment.ends.version].evict(segment.ends)
         elif event is Event.ASTRAY:
             if handshake := self._by_server.get(segment.ends):
                 self._give_up(handshake, Outcome.OTHER_ROUTE)
@@ -191,6 +194,15 @@ class Handshakes:
         for handshake in list(self._by_client.values()):
             is_unanswered = handshake.state is _State.DIALLING
             self._give_up(handshake, Outcome.NOT_CAPTURING if is_unanswered else Outcome.ABANDONED)
+
+    def _connect(self, server: socket.socket, ends: Ends, direction: Event) -> None:
+        code = server.connect_ex(ends.destination_address)
+        if code == errno.EADDRNOTAVAIL and direction is Event.ROUTED:
+            # The client is done with its last connection from this port, so our leg can be too.
+            self._session.injectors[ends.version].evict(ends.reversed())
+            code = server.connect_ex(ends.destination_address)
+        if code not in (0, errno.EINPROGRESS):
+            raise OSError(code, os.strerror(code))
 
     def _dials(self) -> list[_Handshake]:
         return [each for each in self._by_client.values() if each.state is _State.DIALLING]

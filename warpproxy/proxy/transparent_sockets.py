@@ -60,8 +60,8 @@ def clamp_mss(sock: socket.socket, syn: Segment) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, mss if mss in _MSS_LIMITS else 0)
 
 
-def start_dial(sock: socket.socket, syn: Segment, direction: Event) -> None:
-    """Sends a SYN as like the client's as the direction allows."""
+def stand_in_for_client(sock: socket.socket, syn: Segment, direction: Event) -> None:
+    """So that its SYN is as like the client's as the direction allows."""
     ends = syn.ends
     clamp_mss(sock, syn)
     set_traffic_class(sock, ends.version, syn.traffic_class)
@@ -74,10 +74,6 @@ def start_dial(sock: socket.socket, syn: Segment, direction: Event) -> None:
         sock.bind((host, 0))
     else:
         _bind_stand_in(sock, host, ends.source_port)
-    try:
-        sock.connect(ends.destination_address)
-    except BlockingIOError:
-        return
 
 
 def was_established(sock: socket.socket) -> bool:

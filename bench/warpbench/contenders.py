@@ -25,3 +25,4 @@ CONTENDERS = {
 DEFAULT_CONTENDERS = ("cubic", "bbr", "proxy-cubic", "proxy-bbr", "warp")
 # Targets are set for this one. The others are its baselines.
 JUDGED = "warp"
+OURS = (JUDGED, "auto")

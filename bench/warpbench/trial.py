@@ -1,13 +1,14 @@
 """One contender on one scenario with one seed, from set-up to tear-down."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from statistics import fmean, median
 
 from warpbench import figures
 from warpbench.contenders import Contender
+from warpbench.errors import BenchError
 from warpbench.links import LinkReport
 from warpbench.proxy_process import ProxyProcess
 from warpbench.results import Figures, Run
@@ -78,21 +79,19 @@ class _Session:
         self._transfers_s: list[float] = []
         self._requests: list[tuple[float, float]] = []
 
-    def _start_proxies(self) -> list[ProxyProcess]:
+    def _start_proxies(self) -> Iterator[ProxyProcess]:
         trial = self._trial
         if trial.contender.proxy_congestion is None:
-            return []
+            return
         environment = dict(trial.proxy_environment)
         if freeze_s := self._scenario.freeze_s:
             environment["WARPPROXY_DEBUG_FREEZE"] = f"{freeze_s[0]:g}:{freeze_s[1]:g}"
-        proxies: list[ProxyProcess] = []
-        for ports in self._ports:
+        for sender, ports in enumerate(self._ports):
             arguments = ["--congestion", trial.contender.proxy_congestion, "--drain-timeout", "0"]
-            for port in ports if proxies else [*ports, _SIDE_PORT]:
+            for port in ports if sender else [*ports, _SIDE_PORT]:
                 arguments += ["--forward", f"{SITE_ADDRESS}:{port}={SERVER_ADDRESS}:{port}"]
             arguments += trial.proxy_arguments
-            proxies.append(ProxyProcess(self._testbed.site, arguments, environment))
-        return proxies
+            yield ProxyProcess(self._testbed.site, arguments, environment)
 
     def run(self) -> Run:
         testbed, trial = self._testbed, self._trial
@@ -107,6 +106,11 @@ class _Session:
                 self._bulk(bulk_ports)
             report = self._link.stop()
         cpu_s = sum(proxy.cpu_s() for proxy in self._proxies) - cpu_before_s
+        for proxy in self._proxies:
+            try:
+                proxy.check_alive()
+            except BenchError as error:
+                self._traffic.problems.append(str(error))
         counters = sender.counters()
         series = {
             name: figures.goodput_series_mbps(connections, self._scenario.duration_s)
@@ -180,8 +184,6 @@ class _Session:
         while not done() and (left_s := until_s - self._link.elapsed_s()) > 0:
             if self._cancelled():
                 raise CancelledError
-            for proxy in self._proxies:
-                proxy.check_alive()
             time.sleep(min(left_s, 0.1))
         return done()
 

@@ -9,6 +9,7 @@ import click
 from warpproxy.errors import WarpproxyError
 
 COMMANDS = {
+    "demo": "warpbench.cli.demo",
     "run": "warpbench.cli.run",
     "report": "warpbench.cli.report",
     "training": "warpbench.training.cli",

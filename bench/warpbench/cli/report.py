@@ -5,12 +5,19 @@ from pathlib import Path
 import click
 
 from warpbench.report import summary
+from warpbench.report.page import render_page
 from warpbench.report.terminal import new_console, print_results, print_table
-from warpbench.results import Results
+from warpbench.results import Results, write_whole
 
 
 @click.command("report")
 @click.argument("files", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option(
+    "--html",
+    "page",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write a report with charts to this file.",
+)
 @click.option("--verdicts", is_flag=True, help="Score the verdicts against the true queue.")
 @click.option(
     "--timeline",
@@ -19,8 +26,12 @@ from warpbench.results import Results
     metavar="SECONDS",
     help="Print each run's series, a row for every SECONDS.",
 )
-def command(files: tuple[Path, ...], verdicts: bool, step_s: float | None) -> None:
+def command(
+    files: tuple[Path, ...], page: Path | None, verdicts: bool, step_s: float | None
+) -> None:
     """Show saved results. Of several FILES, a later one's run replaces an earlier one's."""
+    if page and page.resolve() in map(Path.resolve, files):
+        raise click.UsageError(f"--html would overwrite the results in {page}.")
     results = Results.load(files[0])
     for path in files[1:]:
         results.absorb(Results.load(path))
@@ -32,3 +43,6 @@ def command(files: tuple[Path, ...], verdicts: bool, step_s: float | None) -> No
     print_results(console, results)
     if verdicts:
         print_table(console, summary.verdicts_table(results))
+    if page:
+        write_whole(page, render_page(results))
+        click.echo(f"\nReport: {page}")

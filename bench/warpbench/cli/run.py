@@ -1,14 +1,15 @@
 """`warpbench run`."""
 
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import click
 
 from warpbench.cli.measure import default_output, link_option, measure
-from warpbench.contenders import CONTENDERS, DEFAULT_CONTENDERS, JUDGED
+from warpbench.cli.words import parse_contenders, parse_pairs, parse_seeds, split_words
+from warpbench.contenders import CONTENDERS, JUDGED
 from warpbench.errors import BenchError, unknown
 from warpbench.links.netem import beyond_netem
 from warpbench.linkspec import read_trace
@@ -138,7 +139,7 @@ def command(
 ) -> None:
     """Run scenarios and hold them against their targets.
 
-    SOURCE is a TOML file or a bundled set: scorecard (the default), workloads, netem or demo.
+    SOURCE is a TOML file or a bundled set: scorecard (the default), workloads or netem.
     """
     if source and random_count:
         raise click.UsageError("Give SOURCE or --random, not both.")
@@ -150,7 +151,7 @@ def command(
         scenarios = {"custom": Scenario()}
     else:
         scenarios = load_scenarios(source or "scorecard")
-    changes = _pairs("--set", _words(settings))
+    changes = parse_pairs("--set", split_words(settings))
     if duration_s is not None:
         changes["duration_s"] = str(duration_s)
     scenarios = {name: scenarios[name].changed(changes) for name in _select(scenarios, rows)}
@@ -167,58 +168,29 @@ def command(
     if not results.scenarios:
         raise BenchError(f"nothing to run. {results.notes[0]}")
 
-    chosen = _contenders(contenders)
-    environment = _pairs("--proxy-env", proxy_environment)
+    chosen = parse_contenders(contenders)
+    environment = parse_pairs("--proxy-env", proxy_environment)
     trials = shuffled(
         Trial(name, scenario, CONTENDERS[contender], seed, link_kind, proxy_arguments, environment)
-        for seed in _seeds(seeds)
+        for seed in parse_seeds(seeds)
         for name, scenario in results.scenarios.items()
         for contender in ([JUDGED, *sorted(baselines(scenario))] if minimal else chosen)
     )
     isolate_process()
     measure(trials, results, output or default_output("run"), jobs=jobs, retries=retries)
     if any(run.problems for run in results.runs):
-        raise BenchError("a transfer failed or was corrupted: see the lines marked ! above")
+        raise BenchError("a run failed: see the lines marked ! above")
     if check and not meets_every_target(results):
         raise BenchError("not every target is met by a valid run")
 
 
-def _words(options: Iterable[str]) -> list[str]:
-    return [word.strip() for option in options for word in option.split(",") if word.strip()]
-
-
-def _pairs(flag: str, words: Iterable[str]) -> dict[str, str]:
-    pairs = {}
-    for word in words:
-        key, equals, value = word.partition("=")
-        if not key or not equals:
-            raise click.UsageError(f"{flag} takes KEY=VALUE, not {word!r}.")
-        pairs[key.strip()] = value
-    return pairs
-
-
 def _select(names: Collection[str], rows: Sequence[str]) -> list[str]:
     selected = []
-    for pattern in _words(rows) or ["*"]:
+    for pattern in split_words(rows) or ["*"]:
         if not (found := [name for name in names if name == pattern or fnmatchcase(name, pattern)]):
             raise BenchError(unknown("scenario", pattern, names))
         selected += found
     return selected
-
-
-def _contenders(options: Sequence[str]) -> list[str]:
-    names = list(dict.fromkeys(word.lower() for word in _words(options)))
-    for name in names:
-        if name not in CONTENDERS:
-            raise BenchError(unknown("contender", name, CONTENDERS))
-    return names or list(DEFAULT_CONTENDERS)
-
-
-def _seeds(options: Sequence[str]) -> list[int]:
-    try:
-        return list(dict.fromkeys(map(int, _words(options)))) or [1, 2, 3]
-    except ValueError:
-        raise click.UsageError("--seed takes whole numbers, such as 1,2,3.") from None
 
 
 def _obstacle(scenario: Scenario, link_kind: LinkKind, *, has_traces: bool) -> str | None:

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from warpbench import verdicts
-from warpbench.contenders import CONTENDERS, JUDGED
+from warpbench.contenders import CONTENDERS, JUDGED, OURS
 from warpbench.links.link import INTERVAL_S
 from warpbench.results import Results, Run, median_figure
 from warpbench.scenario import Scenario
-from warpbench.targets import check_targets, of_better_baseline
+from warpbench.targets import check_targets, median_ratio, of_better_baseline
 
 Tone = Literal["plain", "strong", "good", "bad"]
 
@@ -57,7 +57,7 @@ def figures_table(results: Results, names: Sequence[str]) -> Summary:
             for key in columns:
                 value = median_figure(group, key)
                 cells.append("" if value is None else format(value, _COLUMNS[key][1]))
-            table.rows.append((cells, "strong" if contender in (JUDGED, "auto") else "plain"))
+            table.rows.append((cells, "strong" if contender in OURS else "plain"))
     return table
 
 
@@ -69,6 +69,24 @@ def contender_label(run: Run) -> str:
 
 def is_doubtful(run: Run) -> bool:
     return bool(run.problems) or run.link.fell_behind
+
+
+def headlines(results: Results) -> Iterator[str]:
+    """Goodput with its queue, since either alone can mislead."""
+    for name in results.scenarios:
+        runs = results.runs_of(name)
+        for ours in (runs[contender] for contender in OURS if contender in runs):
+            yield f"{name}: {contender_label(ours[0])}, {_outcome(ours)}"
+            for baseline in (
+                runs[contender] for contender in ("cubic", "bbr") if contender in runs
+            ):
+                ratio = median_ratio(ours, baseline, "goodput_mbps") or 0
+                yield f"  {ratio:4.1f}x {contender_label(baseline[0])}, {_outcome(baseline)}"
+
+
+def _outcome(runs: Sequence[Run]) -> str:
+    goodput, queue = (median_figure(runs, key) for key in ("goodput_mbps", "queue_p95_ms"))
+    return f"{goodput:.1f} Mbit/s with {queue:.1f} ms of queue (p95)"
 
 
 def targets_table(results: Results) -> Summary:

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from warpbench.cli.measure import default_output
-from warpbench.cli.run import _contenders, _pairs, _seeds, _words
+from warpbench.cli.words import parse_contenders, parse_pairs, parse_seeds, split_words
 from warpbench.errors import BenchError
 from warpbench.linkspec import LinkSpec
 from warpbench.namespaces import isolate_process
@@ -112,7 +112,7 @@ def _trial_options(size_mb: float) -> Callable[[Callable[..., None]], Callable[.
 def run(network: str, settings: Sequence[str], clean: bool, **options: Any) -> None:
     """Compare the contenders on a link with 5 ms of reordering jitter and 0.5% loss."""
     link = LinkSpec.parse(
-        NETWORKS[network] | _HEADLINE_IMPAIRMENT | _pairs("--set", _words(settings))
+        NETWORKS[network] | _HEADLINE_IMPAIRMENT | parse_pairs("--set", split_words(settings))
     )
     _measure([link], [summary.without_impairment(link)] if clean else [], **options)
 
@@ -129,8 +129,8 @@ def run(network: str, settings: Sequence[str], clean: bool, **options: Any) -> N
 )
 def sweep(network: str, settings: Sequence[str], jitters: Sequence[str], **options: Any) -> None:
     """Compare the contenders at each amount of reordering jitter, with no loss."""
-    keys = NETWORKS[network] | {"reorder": 1} | _pairs("--set", _words(settings))
-    _measure([LinkSpec.parse(keys | {"jitter": ms}) for ms in _words(jitters)], [], **options)
+    keys = NETWORKS[network] | {"reorder": 1} | parse_pairs("--set", split_words(settings))
+    _measure([LinkSpec.parse(keys | {"jitter": ms}) for ms in split_words(jitters)], [], **options)
 
 
 @command.command()
@@ -181,12 +181,12 @@ def _measure(
     **workload_options: Any,
 ) -> None:
     workload = Workload(size_bytes=round(size_mb * 1e6), **workload_options)
-    pairs = [(link, name) for link in links for name in _contenders(contenders)]
+    pairs = [(link, name) for link in links for name in parse_contenders(contenders)]
     pairs += [(link, name) for link in clean_links for name in summary.DIRECT]
     pairs = list(dict.fromkeys(pairs))
     trials = [
         Trial(workload, link, name, seed)
-        for seed in _seeds(seeds)
+        for seed in parse_seeds(seeds)
         for link, name in random.Random(seed).sample(pairs, len(pairs))
     ]
     require_torch()

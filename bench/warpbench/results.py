@@ -11,18 +11,18 @@ from pathlib import Path
 from statistics import median
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from warpbench.contenders import CONTENDERS
 from warpbench.errors import BenchError, first_problem, unknown
-from warpbench.links import LinkReport
+from warpbench.links.link import LinkReport, Record
 from warpbench.scenario import Scenario
 from warpproxy.congestion.status import Verdict
 
 FORMAT_VERSION = 1
 
 
-class Figures(BaseModel):
+class Figures(Record):
     """A run in numbers. None marks what its scenario does not measure."""
 
     goodput_mbps: float
@@ -40,7 +40,7 @@ class Figures(BaseModel):
     recovery_s: float | None = None
 
 
-class SenderSample(BaseModel):
+class SenderSample(Record):
     """The sockets that send onto the link: their mean RTT, and sums of the rest."""
 
     time_s: float
@@ -51,7 +51,7 @@ class SenderSample(BaseModel):
     retransmitted_packets: int
 
 
-class PathSample(BaseModel):
+class PathSample(Record):
     """One entry of /api/v1/paths, with every other field that the proxy gave."""
 
     model_config = ConfigDict(extra="allow")
@@ -67,7 +67,7 @@ class PathSample(BaseModel):
     capacity_bps: float
 
 
-class Run(BaseModel):
+class Run(Record):
     scenario: str
     contender: str
     seed: int
@@ -82,7 +82,7 @@ class Run(BaseModel):
     proxy_log: str = ""
 
 
-class Machine(BaseModel):
+class Machine(Record):
     kernel: str
     architecture: str
     cpus: int
@@ -100,16 +100,16 @@ class Machine(BaseModel):
         )
 
 
-class Results(BaseModel):
+class Results(Record):
     version: int = FORMAT_VERSION
     started: datetime
     command: list[str]
     machine: Machine
     link_kind: str
     complete: bool = False
-    notes: list[str] = []
+    notes: list[str] = Field(default_factory=list)
     scenarios: dict[str, Scenario]
-    runs: list[Run] = []
+    runs: list[Run] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _refuse_stray_runs(self) -> Self:

@@ -1,5 +1,6 @@
 """Runs many trials, one after another or several at once, each in namespaces of its own."""
 
+import ctypes
 import multiprocessing
 import random
 import signal
@@ -12,6 +13,7 @@ from warpbench.errors import BenchError
 from warpbench.results import Run
 from warpbench.trial import Trial, run_trial
 
+_PR_SET_PDEATHSIG = 1
 _cancel: Event | None = None
 
 
@@ -50,12 +52,12 @@ def run_trials(
 def _start_worker(cancel: Event) -> None:
     global _cancel
     _cancel = cancel
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     signal.signal(signal.SIGINT, lambda *_: None)  # the parent cancels; SIG_IGN would be inherited
 
 
 def _cancelled() -> bool:
-    parent = multiprocessing.parent_process()
-    return _cancel is not None and (_cancel.is_set() or not (parent and parent.is_alive()))
+    return _cancel is not None and _cancel.is_set()
 
 
 def _run_with_retries(trial: Trial, retries: int) -> Run:

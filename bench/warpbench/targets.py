@@ -52,6 +52,8 @@ class Check:
         if self.lacking:
             return f"{self.key} needs {self.lacking}"
         value = "none" if self.value is None else f"{self.value:.3g}"
+        if self.value is not None and float(value) in (self.least, self.most):
+            value = f"{self.value:.6g}"  # a near miss must not read as a tie
         if self.most == math.inf:
             return f"{self.key} {value} {'>=' if self.met else '<'} {self.least:g}"
         if self.least == -math.inf:

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field
 
 from warpbench.linkspec import QueueInterval
 from warpbench.namespaces import Namespace
@@ -33,7 +33,13 @@ class End:
         )
 
 
-class Bottleneck(BaseModel):
+class Record(BaseModel):
+    """A part of a results file."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Bottleneck(Record):
     """What the data met at one bottleneck. Only the series covers the warm-up."""
 
     queue_p50_ms: float
@@ -43,7 +49,7 @@ class Bottleneck(BaseModel):
     series: list[QueueInterval]
 
 
-class Lag(BaseModel):
+class Lag(Record):
     """How well the emulator kept time."""
 
     late_pct: float
@@ -58,8 +64,8 @@ class Lag(BaseModel):
         return self.late_pct > 1 or self.lost_packets > 0
 
 
-class LinkReport(BaseModel):
-    bottlenecks: list[Bottleneck]
+class LinkReport(Record):
+    bottlenecks: list[Bottleneck] = Field(min_length=1)
     lag: Lag | None = None
 
     @property

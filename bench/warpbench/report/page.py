@@ -15,7 +15,7 @@ from warpbench.results import Results, Run
 
 Points = list[tuple[float, float]]
 
-_SMOOTHING_INTERVALS = 3
+_SMOOTHING_INTERVALS = 5  # a filled hole is delivered at once, far above the link's rate
 
 
 def render_page(results: Results) -> str:
@@ -48,7 +48,7 @@ def _section(results: Results, name: str) -> str:
         sorted(group, key=lambda r: r.figures.goodput_mbps)[len(group) // 2] for group in groups
     ]
     charts: dict[str, Callable[[Run], Points]] = {
-        "Throughput at the receiver, Mbit/s": _throughput,
+        "Throughput at the receiver over 0.5 s, Mbit/s": _throughput,
         "RTT at the sender, ms": lambda run: [(at.time_s, at.rtt_ms) for at in run.sender],
         "True queue at the bottleneck, ms": _queue,
     }

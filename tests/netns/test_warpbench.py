@@ -1,0 +1,129 @@
+"""The warpbench command, as its users run it."""
+
+import json
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support import require_programs, require_root, run_script, wait_until
+from warpbench.proxy_process import installed_script
+
+WORKLOADS = """
+[fair]
+link = { rate = 10, rtt = 10 }
+senders = 2
+second_delay_line = { rtt = 20 }
+duration_s = 1
+
+[transfers]
+link = { rate = 50, rtt = 10 }
+workload = "warm-transfers"
+duration_s = 3
+
+[requests]
+link = { rate = 10, rtt = 10 }
+workload = "requests"
+rival = "bbr"
+duration_s = 1.5
+
+[mobile]
+link = { trace = "absent.down" }
+"""
+
+
+def descendants(pid):
+    found = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        for child in listing.read_text().split():
+            found += [child, *descendants(child)]
+    return found
+
+
+def command_line(pid):
+    """Empty once the process has ended."""
+    try:
+        return Path(f"/proc/{pid}/cmdline").read_text()
+    except OSError:
+        return ""
+
+
+def test_every_workload_gives_its_figures(tmp_path):
+    (tmp_path / "links.toml").write_text(WORKLOADS)
+    output = tmp_path / "results.json"
+    done = run_script(
+        "warpbench", "run", tmp_path / "links.toml", "-c", "proxy-bbr", "-s", "1", "-o", output
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Skipped mobile: give --traces" in done.stdout
+    runs = {run["scenario"]: run for run in json.loads(output.read_text())["runs"]}
+    assert runs["fair"]["algorithms"] == ["bbr"]
+    assert 0.5 < runs["fair"]["figures"]["jain"] <= 1
+    assert 165 < runs["transfers"]["figures"]["transfer_ms"] < 1000
+    assert 10 < runs["requests"]["figures"]["request_p50_ms"] < 200
+    assert 0 < runs["requests"]["figures"]["share"] < 1
+
+    page = tmp_path / "report.html"
+    shown = run_script("warpbench", "report", output, "--timeline", "0.5", "--html", page)
+    assert f"{runs['fair']['figures']['goodput_mbps']:.1f}" in shown.stdout
+    assert page.read_text().count("<figure>") == 9
+
+
+@pytest.mark.parametrize(("ending", "jobs"), [(signal.SIGINT, 1), (signal.SIGTERM, 2), (9, 2)])
+def test_an_interrupted_bench_leaves_no_process(tmp_path, ending, jobs):
+    """Its namespaces have no names, so they end with the last process that holds them."""
+    arguments = ["run", "--set", "rate=2", "-c", "proxy-cubic", "-j", str(jobs)]
+    bench = subprocess.Popen(
+        [installed_script("warpbench"), *arguments],
+        cwd=tmp_path,
+        stderr=subprocess.PIPE,
+        # A shell starts its background jobs with SIGINT ignored.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    try:
+        wait_until(lambda: any("--forward" in command_line(p) for p in descendants(bench.pid)), 30)
+        started = descendants(bench.pid)
+        bench.send_signal(ending)
+        _, errors = bench.communicate(timeout=15)
+    finally:
+        bench.kill()
+    assert bench.returncode == (-9 if ending == 9 else 130)
+    assert b"Traceback" not in errors
+    wait_until(lambda: not any(map(command_line, started)))
+
+
+def test_without_privileges_the_demo_runs_and_says_what_it_lacks(tmp_path):
+    require_root()
+    require_programs("setpriv")
+    # Still uid 0, to read the interpreter. To map that uid in a user namespace takes SETFCAP.
+    unprivileged = ["setpriv", "--bounding-set=-all,+setfcap", "--inh-caps=-all"]
+    done = subprocess.run(
+        [*unprivileged, installed_script("warpbench"), "demo", "-d", "0.5"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Missing: the eBPF congestion control" in done.stdout
+    assert "sudo" in done.stdout
+    assert len(list(tmp_path.glob("results/demo-*.html"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("run -r reoder", "did you mean reorder?"),
+        ("run -c vegas", "unknown contender"),
+        ("run --set jitter", "KEY=VALUE"),
+        ("run -r lte-verizon", "--traces"),
+        ("run -r stalls --link netem", "netem cannot do every, stall"),
+        ("run -r clean -o /proc/results.json", "cannot write"),
+        ("report /proc/version", "not a results file"),
+    ],
+)
+def test_bad_input_gives_one_line(arguments, cause):
+    done = run_script("warpbench", *arguments.split())
+    assert done.returncode in (1, 2)
+    assert cause in done.stderr
+    assert done.stderr.count("\n") == 1

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import select
 import socket
 import time
 
@@ -86,7 +87,10 @@ def test_out_of_descriptors(host):
         assert_carries_bulk(*pair)
         wait_until(lambda: "out of descriptors" in wire.proxy.log)
         resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
-        assert_carries_bulk(waiting, wire.accept())
+        # The limit may have been lifted just as the spare descriptor was being tried.
+        if select.select([waiting, wire.listener], [], [], TIMEOUT_S)[0] != [waiting]:
+            assert_carries_bulk(waiting, wire.accept())
+        assert_carries_bulk(*wire.connect())
         assert wire.metric('warpproxy_flows_refused_total{limit="descriptors"}') >= 3
         assert wire.metric("warpproxy_pipe_shortages_total") > 0
 

@@ -12,6 +12,7 @@ COMMANDS = {
     "demo": "warpbench.cli.demo",
     "run": "warpbench.cli.run",
     "report": "warpbench.cli.report",
+    "relay": "warpbench.relaybench.cli",
     "training": "warpbench.training.cli",
 }
 

@@ -45,10 +45,24 @@ class Nftables:
     def run(self, script: str) -> None:
         self._execute(script, 0)
 
-    def query(self, command: str, kind: str) -> list[dict[str, Any]]:
-        """The objects of one kind, such as "rule", that a `list` command shows."""
-        listing = json.loads(self._execute(command, _OUTPUT_JSON))
-        return [entry[kind] for entry in listing["nftables"] if kind in entry]
+    def check(self, script: str) -> None:
+        """Has the kernel try a script, and then abandon it."""
+        self._library.nft_ctx_set_dry_run(self._context, True)
+        try:
+            self.run(script)
+        finally:
+            self._library.nft_ctx_set_dry_run(self._context, False)
+
+    def listing(self, command: str) -> list[dict[str, Any]]:
+        """What a `list` command shows: entries such as {"rule": ...}."""
+        lines = self._execute(command, _OUTPUT_JSON).splitlines()
+        try:
+            # The library prints remarks, such as those on iptables' rules, around the document.
+            document = next(line for line in reversed(lines) if '{"nftables"' in line)
+            entries: list[dict[str, Any]] = json.loads(document[document.index("{") :])["nftables"]
+        except (StopIteration, ValueError):
+            raise NftablesError(f"cannot read the answer to `nft {command}`: try again") from None
+        return entries
 
     def _execute(self, script: str, output_flags: int) -> str:
         library, context = self._library, self._context

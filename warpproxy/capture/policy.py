@@ -12,6 +12,7 @@ DEFAULT_BYPASS = tuple(
     Selector.parse(text) for text in ("169.254.0.0/16", "fd00:ec2::254", "168.63.129.16", ":179")
 )
 SSH_PORT = 22
+OVER_RATE = "over max_syns_per_s"
 
 #: The ends of a SYN that a selector's network is compared with: those that are not this host.
 _FAR_ENDS = {
@@ -41,7 +42,7 @@ class Policy:
         for direction in self.directions:
             yield f"chain limit_{direction} {{"
             yield f"limit rate {rate}/second burst {rate} packets goto hold_{direction}"
-            yield 'counter comment "over max_syns_per_s"'
+            yield f'counter comment "{OVER_RATE}"'
             yield "}"
             yield f"chain policy_{direction} {{"
             yield from self._rules(direction)

@@ -10,6 +10,7 @@ from warpproxy.errors import WarpproxyError
 COMMANDS = [
     "run",
     "check",
+    "doctor",
     "drain",
     "cleanup",
     "top",

@@ -18,7 +18,7 @@ class CaptureCollector:
         status = self._status()
         yield GaugeMetricFamily(
             "warpproxy_capture_active",
-            "1 while new connections are captured, 0 while they go direct.",
+            "Whether new connections are captured. If not, they go direct.",
             int(status["state"] == "capturing"),
         )
         yield GaugeMetricFamily(

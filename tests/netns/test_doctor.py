@@ -1,0 +1,64 @@
+"""`warpproxy doctor` names what is wrong, with a fix, and stops naming it once it is fixed."""
+
+import json
+
+from support.capture import kernel_state, run_in, without_capabilities
+
+NAT = """table inet nat { chain post { type nat hook postrouting priority srcnat;
+    iifname lan0 masquerade; }; chain out { type filter hook output priority 0; policy drop;
+    oif lo accept; }; }"""
+
+
+def doctor(namespace, *arguments, **options):
+    done = run_in(namespace, "doctor", "--json", *arguments, **options)
+    findings = json.loads(done.stdout)["findings"]
+    assert done.returncode == any(finding["status"] == "fail" for finding in findings)
+    assert all(bool(finding["fix"]) == (finding["status"] != "ok") for finding in findings)
+    return findings
+
+
+def verdicts(findings, *checks):
+    return {check: [f["status"] for f in findings if f["check"] == check] for check in checks}
+
+
+def test_its_fixes_fix(network):
+    site = network.site
+    site.sysctl({"net.ipv4.ip_forward": 0, "net.ipv6.conf.all.forwarding": 0})
+    site.sysctl({"net.ipv4.tcp_wmem": "4096 16384 1048576", "net.ipv4.tcp_syncookies": 2})
+    site.run("nft -f -", stdin=NAT)
+    site.ip("rule add pref 100 fwmark 0x77400040 lookup 947000")
+    checks = ("forwarding", "buffers", "SYN cookies", "firewall", "leftovers", "policy", "nftables")
+    before = kernel_state(site)
+    policy = ("--accelerate", "10.1.0.0/16:80", "--bypass", "10.0.0.0/8")
+    findings = doctor(site, "--gateway", "lan0", *policy)
+    assert kernel_state(site) == before
+    assert verdicts(findings, *checks) == {
+        "forwarding": ["fail"],
+        "buffers": ["warn"],
+        "SYN cookies": ["fail"],
+        "firewall": ["warn", "warn"],
+        "leftovers": ["warn"],
+        "policy": ["warn"],
+        "nftables": ["ok"],
+    }
+
+    for finding in findings:
+        if finding["check"] in ("forwarding", "buffers", "SYN cookies"):
+            site.run(finding["fix"])
+    site.run("nft flush ruleset")
+    run_in(site, "cleanup")
+    after = verdicts(doctor(site, "--gateway", "lan0"), *checks)
+    assert {status for statuses in after.values() for status in statuses} == {"ok"}
+
+
+def test_without_privileges(network):
+    dropped = without_capabilities("net_admin", "bpf", "sys_admin")
+    findings = doctor(network.site, "--sidecar", before=dropped)
+    assert verdicts(findings, "capabilities", "nftables", "eBPF") == {
+        "capabilities": ["fail"],
+        "nftables": ["fail"],
+        "eBPF": ["warn"],
+    }
+    cleanup = run_in(network.site, "cleanup", before=dropped)
+    assert (cleanup.returncode, cleanup.stderr.count("\n")) == (1, 1)
+    assert "CAP_NET_ADMIN" in cleanup.stderr

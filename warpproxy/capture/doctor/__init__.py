@@ -1,0 +1,1 @@
+"""The checks of `warpproxy doctor`. They change nothing."""

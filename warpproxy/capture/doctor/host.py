@@ -1,0 +1,111 @@
+"""Whether this machine and this process have what the proxy needs."""
+
+import os
+import re
+import resource
+from collections.abc import Iterator
+from pathlib import Path
+
+from warpproxy.capture import marks, timestamps
+from warpproxy.capture.doctor.finding import Finding, Status, sysctl
+from warpproxy.capture.nftables import NEEDS_NET_ADMIN, NftablesError, shared_nftables
+from warpproxy.capture.policy import Policy
+from warpproxy.capture.ruleset import Ports, Ruleset
+from warpproxy.capture.session import usable_versions
+from warpproxy.config import Config
+from warpproxy.config.capture import CaptureConfig
+
+_OLDEST_KERNEL = (6, 1)
+_CAPABILITIES = {"NET_ADMIN": 12, "NET_RAW": 13, "SYS_ADMIN": 21, "PERFMON": 38, "BPF": 39}
+_ADVISED_BUFFER_BYTES = 32 << 20
+_ADVISED_DESCRIPTORS = 16384
+
+
+def kernel(release: str | None = None) -> Finding:
+    release = release or os.uname().release
+    if tuple(map(int, re.findall(r"\d+", release)[:2])) >= _OLDEST_KERNEL:
+        return Finding("kernel", Status.OK, f"Linux {release}")
+    return Finding("kernel", Status.FAIL, f"Linux {release} is too old", "use 6.1 or later")
+
+
+def btf(config: Config) -> Finding:
+    if Path("/sys/kernel/btf/vmlinux").exists():
+        return Finding("BTF", Status.OK, "/sys/kernel/btf/vmlinux is there")
+    return Finding(
+        "BTF",
+        Status.FAIL if config.congestion == "warp" else Status.WARN,
+        "/sys/kernel/btf/vmlinux is missing, so eBPF cannot load",
+        "mount /sys, and use a kernel with CONFIG_DEBUG_INFO_BTF",
+    )
+
+
+def capabilities(config: Config) -> Finding:
+    match = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
+    effective = int(match[1], 16) if match else 0
+    held = {name for name, bit in _CAPABILITIES.items() if effective >> bit & 1}
+    if "SYS_ADMIN" in held:
+        held |= {"BPF", "PERFMON"}
+    needed = {"NET_ADMIN", "NET_RAW"} if config.capture.is_on else set()
+    if config.congestion == "warp":
+        needed |= {"NET_ADMIN", "BPF", "PERFMON"}
+    missing = [name for name in ("NET_ADMIN", "NET_RAW", "BPF", "PERFMON") if name not in held]
+    if not missing:
+        return Finding("capabilities", Status.OK, "NET_ADMIN, NET_RAW, BPF and PERFMON")
+    return Finding(
+        "capabilities",
+        Status.FAIL if needed - held else Status.WARN,
+        f"no {', '.join(missing)}: eBPF takes NET_ADMIN, BPF and PERFMON, and capture takes "
+        "NET_ADMIN and NET_RAW",
+        f"run as root, or grant them: {' '.join(f'--cap-add {name}' for name in missing)}",
+    )
+
+
+def nftables(config: Config) -> Finding:
+    """Has the kernel try the very rules, in a transaction that is then abandoned."""
+    status = Status.FAIL if config.capture.is_on else Status.WARN
+    versions = usable_versions()
+    if not versions:
+        return Finding("nftables", status, "lo is down", "ip link set lo up")
+    modes = [CaptureConfig(gateway="lan0"), CaptureConfig(sidecar=True)]
+    slot = marks.SLOTS - 1
+    try:
+        for mode in [config.capture] if config.capture.is_on else modes:
+            rules = Ruleset(slot, Policy(mode), dict.fromkeys(versions, Ports(1, 2)))
+            body = f"{timestamps.sets()}\n{timestamps.chains(config, slot, ())}\n{rules}"
+            shared_nftables().check(f"table inet warpproxy_doctor {{\nflags owner\n{body}\n}}\n")
+    except NftablesError as error:
+        detail, _, fix = str(error).rpartition(": ")
+        if str(error) != NEEDS_NET_ADMIN and "refused" in detail:
+            fix = (
+                "use nftables 1.0.2 or later, and load the modules nft_tproxy, nft_socket, "
+                "nft_ct, nft_nat, nft_log and nft_limit"
+            )
+        return Finding("nftables", status, detail, fix)
+    return Finding("nftables", Status.OK, "the kernel takes our rules")
+
+
+def limits() -> Iterator[Finding]:
+    sizes = {name: sysctl(f"net/ipv4/{name}") for name in ("tcp_wmem", "tcp_rmem")}
+    small = {name: size for name, size in sizes.items() if size and size[2] < _ADVISED_BUFFER_BYTES}
+    if small:
+        least = min(size[2] for size in small.values())
+        # About half of a buffer is in flight; the rest is overhead and room for recovery.
+        settings = (
+            f"net.ipv4.{n}='{s[0]} {s[1]} {_ADVISED_BUFFER_BYTES}'" for n, s in small.items()
+        )
+        yield Finding(
+            "buffers",
+            Status.WARN,
+            f"{least / 2**20:.3g} MB per socket holds a flow to about "
+            f"{least / 2 * 8 / 0.1 / 1e6:.0f} Mbit/s at 100 ms",
+            f"sysctl -w {' '.join(settings)}",
+        )
+    else:
+        yield Finding("buffers", Status.OK, "sockets may grow to 32 MB")
+
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    detail = f"{descriptors}, two for each flow"
+    if descriptors < _ADVISED_DESCRIPTORS:
+        yield Finding("descriptors", Status.WARN, detail, "raise `ulimit -Hn`, or LimitNOFILE=")
+    else:
+        yield Finding("descriptors", Status.OK, detail)

@@ -1,0 +1,90 @@
+"""warpproxy doctor"""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import click
+
+from warpproxy.cli.settings import config_options
+from warpproxy.errors import WarpproxyError
+
+if TYPE_CHECKING:
+    from warpproxy.capture.doctor.finding import Finding
+    from warpproxy.config import Config, ConfigSources
+
+FORMAT_VERSION = 1
+_COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
+
+
+@click.command("doctor")
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
+@config_options
+def command(sources: "ConfigSources", as_json: bool) -> None:
+    """Check this host, and any proxy that captures here, and say how to fix what is wrong.
+
+    Give it the flags or the config of `run`. Exits with 1 if a check fails, and not for a warning.
+    """
+    findings = list(_examine(sources.load()))
+    if as_json:
+        rows = [dataclasses.asdict(finding) for finding in findings]
+        click.echo(json.dumps({"version": FORMAT_VERSION, "findings": rows}, indent=2))
+    else:
+        for finding in findings:
+            status = click.style(f"{finding.status:4}", fg=_COLOURS[finding.status])
+            click.echo(f"{status}  {finding.check:12}  {_printable(finding.detail)}")
+            if finding.fix:
+                click.echo(f"{'':20}fix: {_printable(finding.fix)}")
+    if any(finding.status == "fail" for finding in findings):
+        raise click.exceptions.Exit(1)
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
+def _examine(config: "Config") -> Iterator["Finding"]:
+    from warpproxy.capture import control
+    from warpproxy.capture.doctor import host, network, running
+    from warpproxy.capture.doctor.finding import Finding, Status
+
+    yield host.kernel()
+    yield host.btf(config)
+    yield host.capabilities(config)
+    yield _ebpf(config)
+    yield (rules := host.nftables(config))
+    yield from host.limits()
+    yield from network.shadowed_entries(config.capture)
+
+    proxies = {}
+    for slot in control.listening_slots():
+        try:
+            if status := control.ask(slot, "status"):
+                proxies[slot] = status
+        except WarpproxyError as error:
+            yield Finding("capture", Status.FAIL, *str(error).rsplit(": ", 1))
+    lans = {config.capture.gateway, *(status["gateway"] for status in proxies.values())} - {None}
+    yield from map(network.forwarding, sorted(map(str, lans)))
+    if config.capture.is_on or proxies:
+        yield from network.settings()
+    yield from map(running.state, proxies.values())
+    if rules.status is Status.OK:
+        if lans:
+            yield from network.gateway_firewall()
+        for slot in proxies:
+            yield from running.rules(slot)
+        yield from network.left_behind()
+
+
+def _ebpf(config: "Config") -> "Finding":
+    from warpproxy.capture.doctor.finding import Finding, Status
+    from warpproxy.congestion import CongestionControl
+
+    try:
+        CongestionControl("warp").close()
+    except WarpproxyError as error:
+        status = Status.FAIL if config.congestion == "warp" else Status.WARN
+        cause, _, fix = str(error).rpartition(": ")
+        return Finding("eBPF", status, cause or fix, fix if cause else "see the checks above")
+    return Finding("eBPF", Status.OK, "the warp algorithm loads")

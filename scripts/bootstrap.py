@@ -12,6 +12,7 @@ import os
 import platform
 import re
 import shutil
+import ssl
 import subprocess
 import sys
 import sysconfig
@@ -97,6 +98,8 @@ def provide(needed: list[str], optional: list[str], unpacked: list[str]) -> None
         if packages := missing(needed + optional):
             install(packages)
     else:
+        if "libc6-dev" in needed:
+            sys.exit("setup: the C compiler has no headers: sudo apt-get install libc6-dev")
         if packages := missing(needed):
             unpack(packages, with_dependencies=True)
         if packages := missing(optional):
@@ -113,7 +116,10 @@ def fetch_uv() -> str:
     if not locked:
         sys.exit(f"setup: uv has no build for {platform.machine()}: install uv yourself")
     say(f"fetching uv into {target.parent}")
-    with urllib.request.urlopen(locked[1], timeout=120) as response:
+    trust = ssl.create_default_context()
+    for certificate in UNPACKED.glob("usr/share/ca-certificates/*/*.crt"):
+        trust.load_verify_locations(certificate)
+    with urllib.request.urlopen(locked[1], timeout=120, context=trust) as response:
         content = response.read()
     if hashlib.sha256(content).hexdigest() != locked[2]:
         sys.exit("setup: the download of uv does not match uv.lock: try again")

@@ -2,6 +2,7 @@
 
 import ctypes
 import multiprocessing
+import os
 import random
 import signal
 from collections.abc import Callable, Iterable, Sequence
@@ -53,6 +54,8 @@ def _start_worker(cancel: Event) -> None:
     global _cancel
     _cancel = cancel
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if not ((parent := multiprocessing.parent_process()) and parent.is_alive()):
+        os._exit(1)  # it died while this worker was starting
     signal.signal(signal.SIGINT, lambda *_: None)  # the parent cancels; SIG_IGN would be inherited
 
 

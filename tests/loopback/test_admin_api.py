@@ -172,7 +172,8 @@ def test_explain_and_top(admin):
         "stays near the base of 40 ms, with 0.5% loss (confidence 90%). warpproxy holds its window "
         "and paces at 96 Mbit/s, where CUBIC would get an estimated 5.0 Mbit/s at this loss.\n"
     )
-    assert json.loads(run("explain", "localhost", "--json").stdout)["paths"][0]["id"] == 1
+    [own] = json.loads(run("explain", "localhost", "--json").stdout)["paths"]
+    assert (own["id"], own["local"]) == (1, True)
     unknown = run("explain", "10.9.9.9")
     assert (unknown.returncode, "no path to 10.9.9.9" in unknown.stderr) == (1, True)
     rows = [line.split()[:2] for line in run("top").stdout.splitlines()[-2:]]

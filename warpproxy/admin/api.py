@@ -12,6 +12,7 @@ from aiohttp import web
 from warpproxy.admin import query
 from warpproxy.admin.diagnosis import Diagnosis, RankedPath, Ranking
 from warpproxy.admin.explanation import action, finding
+from warpproxy.admin.interfaces import is_own_address
 from warpproxy.admin.link import ProxyLink
 from warpproxy.config import Address
 from warpproxy.congestion import PathSample, PathStatus
@@ -98,6 +99,7 @@ class Api:
 
     def _path(self, entry: RankedPath, ranking: Ranking) -> dict[str, Any]:
         return _plain(entry.status, _PATH_FIELDS) | {
+            "local": is_own_address(entry.status.peer),
             "diagnosis": entry.diagnosis,
             "straggler": entry is ranking.straggler,
             "finding": finding(entry.status, entry.diagnosis),

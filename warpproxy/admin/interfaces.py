@@ -1,5 +1,6 @@
-"""The network interfaces' own counters, which tell a bad link from a busy one."""
+"""This host's network interfaces: their addresses, and their error and drop counters."""
 
+import socket
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,18 @@ class InterfaceCounters:
     packets: int
     errors: int
     drops: int
+
+
+def is_own_address(address: str) -> bool:
+    """The kernel picks an address as the source for itself only if it is this host's."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    try:
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            socket.inet_pton(family, address)
+            probe.connect((address, 9))  # chooses a route, and sends nothing
+            return address.startswith("127.") or probe.getsockname()[0] == address
+    except OSError:
+        return False
 
 
 def read_interfaces() -> list[InterfaceCounters]:

@@ -86,7 +86,7 @@ def _is_row(value: object, width: int) -> bool:
     return (
         isinstance(value, list)
         and len(value) == width
-        and all(type(number) is int and -(2**63) <= number < 2**64 for number in value)
+        and all(type(number) is int for number in value)
     )
 
 

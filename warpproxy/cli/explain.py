@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from warpproxy.admin.client import AdminClient
 
 _MOST_PATHS = 5
+_ROLES = {"local": "this host", "straggler": "the straggler"}
 _UNTROUBLED = ("idle", "healthy")
 
 
@@ -39,5 +40,6 @@ def command(client: "AdminClient", peer: str | None, as_json: bool) -> None:
 
 
 def _in_words(path: dict[str, Any]) -> str:
-    name = click.style(path["peer"], bold=True) + (" (the straggler)" if path["straggler"] else "")
+    roles = ", ".join(role for key, role in _ROLES.items() if path[key])
+    name = click.style(path["peer"], bold=True) + (f" ({roles})" if roles else "")
     return f"{name}: {path['finding']} {path['action']}"

@@ -127,7 +127,7 @@ function fillCard(element, path) {
   element.querySelector(".straggler").hidden = !path.straggler;
   set(".peer", path.peer);
   set(".diagnosis", DIAGNOSES[path.diagnosis]);
-  set(".meta", `${count(path.flows, "flow")} · path ${path.id}`);
+  set(".meta", `${path.local ? "this host · " : ""}${count(path.flows, "flow")} · path ${path.id}`);
   set(".finding", path.finding);
   set(".action", path.action);
   set('[data-fact="rate"]', rate(path.delivery_rate_bps));

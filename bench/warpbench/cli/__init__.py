@@ -14,6 +14,7 @@ COMMANDS = {
     "report": "warpbench.cli.report",
     "relay": "warpbench.relaybench.cli",
     "training": "warpbench.training.cli",
+    "deployments": "warpbench.deployments.cli",
 }
 
 

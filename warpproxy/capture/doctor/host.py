@@ -12,6 +12,7 @@ from warpproxy.capture.nftables import NEEDS_NET_ADMIN, NftablesError, shared_nf
 from warpproxy.capture.policy import Policy
 from warpproxy.capture.ruleset import Ports, Ruleset
 from warpproxy.capture.session import usable_versions
+from warpproxy.capture.table import tables
 from warpproxy.config import Config
 from warpproxy.config.capture import CaptureConfig
 
@@ -69,6 +70,7 @@ def nftables(config: Config) -> Finding:
     modes = [CaptureConfig(gateway="lan0"), CaptureConfig(sidecar=True)]
     slot = marks.SLOTS - 1
     try:
+        tables()  # Without the privilege this fails quietly, where the library would print.
         for mode in [config.capture] if config.capture.is_on else modes:
             rules = Ruleset(slot, Policy(mode), dict.fromkeys(versions, Ports(1, 2)))
             body = f"{timestamps.sets()}\n{timestamps.chains(config, slot, ())}\n{rules}"

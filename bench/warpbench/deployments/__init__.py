@@ -1,0 +1,1 @@
+"""The transparent modes, measured with unmodified iperf3 beside --forward and direct CUBIC."""

@@ -165,7 +165,7 @@ def test_a_stalled_reader_stops_its_sender_and_no_other_flow(wire):
     sender, reader = wire.connect()
     sent = fill(sender, BULK)
     assert sent < len(BULK)
-    assert sent - unacknowledged_bytes(sender) - unread_bytes(reader) < 3 << 20
+    assert sent - unacknowledged_bytes(sender) - unread_bytes(reader) < 1_500_000
 
     client, server = wire.connect()
     in_background(send_and_end, client, BULK[:3_000_000])

@@ -15,7 +15,7 @@ class LegState(TypedDict):
     bytes_read: int
     bytes_passed: int
     unsent_limit_bytes: int
-    #: 0 untouched, 1 clamped, 2 clamped with autotuning stopped, 3 free.
+    #: 0 untouched, 1 sized by the relay, 2 autotuned.
     window: NotRequired[int]
     #: Read from this leg, and not yet written to the other.
     held: bytes

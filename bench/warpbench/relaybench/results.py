@@ -48,6 +48,7 @@ ROWS = (
     Row("round_trip_p50_us", "round trip p50, us", 1.1, PEERS),
     Row("round_trip_p99_us", "round trip p99, us", 1.1, PEERS),
     Row("connections_per_s", "connections/s", 0.7, _HAPROXY, more_is_better=True),
+    Row("connection_cpu_us", "CPU us per connection"),
     Row("connections_failed", "connections failed", 0),
     Row("idle_900_bytes_per_flow", "900 idle: bytes each"),
     Row("idle_900_open_cpu_us_per_flow", "900 idle: CPU us to open each"),

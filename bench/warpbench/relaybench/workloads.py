@@ -106,12 +106,18 @@ def connections(rig: Rig, duration_s: float) -> Figures:
         answering = pool.submit(_load.answer, rig.listener.fileno(), stop_fd)
         try:
             _load.churn(front, CONCURRENT_CONNECTIONS, _after(WARM_UP_S))
+            before_s = usage.cpu_s(rig.pid)
             completed, failed = _load.churn(front, CONCURRENT_CONNECTIONS, _after(duration_s))
+            used_s = usage.cpu_s(rig.pid) - before_s
         finally:
             os.eventfd_write(stop_fd, 1)
             answering.result()
             os.close(stop_fd)
-    return {"connections_per_s": completed / duration_s, "connections_failed": failed}
+    return {
+        "connections_per_s": completed / duration_s,
+        "connections_failed": failed,
+        "connection_cpu_us": used_s * 1e6 / max(completed, 1),
+    }
 
 
 def idle(name: str, options: Options, flows: int) -> Figures:

@@ -4,4 +4,4 @@ from warpproxy.relay.model cimport Leg
 
 
 cdef void fit_backlog(Leg *source, Leg *sink, int64_t now_us) noexcept nogil
-cdef void watch_window(Leg *source) noexcept nogil
+cdef void start_backlog(Leg *source, Leg *sink) noexcept nogil

@@ -9,9 +9,7 @@ from libc.stdint cimport int64_t, uint64_t
 cimport warpproxy.relay.linux as linux
 from warpproxy.relay._legs cimport set_option, unsent_bytes
 from warpproxy.relay.linux cimport IPPROTO_TCP, SOL_SOCKET
-from warpproxy.relay.model cimport (
-    MIN_UNSENT_BYTES, WINDOW_FREE, WINDOW_GROWING, WINDOW_HELD, WINDOW_UNTOUCHED, Leg,
-)
+from warpproxy.relay.model cimport MIN_UNSENT_BYTES, WINDOW_FREE, WINDOW_HELD, Leg
 
 
 cdef enum:
@@ -22,8 +20,10 @@ cdef enum:
     # Autotuning sizes a window by what is read in one RTT. That suits a far sender, but for a near
     # one it measures our bursts, and ends up with seconds of data.
     NEAR_RTT_US = 2000
+    # Within the default net.core.rmem_max of older kernels, which counts half.
+    MIN_HELD_BUFFER_BYTES = 393216
     # From this size on, autotuning does no worse than we would.
-    MAX_HELD_WINDOW_BYTES = 8388608
+    MAX_HELD_BUFFER_BYTES = 4194304
     NO_CLAMP = 1073741824
 
 
@@ -48,40 +48,53 @@ cdef void fit_backlog(Leg *source, Leg *sink, int64_t now_us) noexcept nogil:
         source.unsent_limit_bytes = needed
         set_option(sink.fd, IPPROTO_TCP, linux.TCP_NOTSENT_LOWAT, needed)
 
-    # A source that is itself the bottleneck builds no backlog, and needs all the window it can get.
-    if sink.was_full and needed < MAX_HELD_WINDOW_BYTES and is_near(source):
-        bound_window(source)
-    else:
-        free_window(source)
+    if source.window == WINDOW_HELD:
+        hold_window(source, sink.was_full)
     sink.was_full = not sink.writable
 
 
-cdef void watch_window(Leg *source) noexcept nogil:
-    """Call after a large read, which is when the kernel grows a receive buffer."""
-    if source.window == WINDOW_UNTOUCHED and not is_near(source):
-        source.window = WINDOW_FREE
-    elif source.window == WINDOW_UNTOUCHED or source.window == WINDOW_GROWING:
-        bound_window(source)
-
-
-cdef void bound_window(Leg *source) noexcept nogil:
-    """Autotuning lifts a clamp whenever it grows the buffer, so stop it once there is enough."""
-    cdef int buffer_bytes = 0
-    cdef linux.socklen_t length = sizeof(buffer_bytes)
-    linux.getsockopt(source.fd, SOL_SOCKET, linux.SO_RCVBUF, &buffer_bytes, &length)
-    cdef int window_bytes = 2 * source.unsent_limit_bytes
-    cdef bint enough = buffer_bytes >= window_bytes
-    if enough != (source.window == WINDOW_HELD):
-        set_option(source.fd, SOL_SOCKET, linux.SO_BUF_LOCK, linux.RCVBUF_LOCK if enough else 0)
-    set_option(source.fd, IPPROTO_TCP, linux.TCP_WINDOW_CLAMP, window_bytes)
-    source.window = WINDOW_HELD if enough else WINDOW_GROWING
-
-
-cdef void free_window(Leg *source) noexcept nogil:
-    if source.window == WINDOW_HELD or source.window == WINDOW_GROWING:
-        set_option(source.fd, SOL_SOCKET, linux.SO_BUF_LOCK, 0)
-        set_option(source.fd, IPPROTO_TCP, linux.TCP_WINDOW_CLAMP, NO_CLAMP)
+cdef void start_backlog(Leg *source, Leg *sink) noexcept nogil:
+    """Call after a direction's first large read, before the kernel grows the receive buffer."""
+    # A young flow's server leg has no limit yet.
+    set_option(sink.fd, IPPROTO_TCP, linux.TCP_NOTSENT_LOWAT, source.unsent_limit_bytes)
     source.window = WINDOW_FREE
+    if is_near(source):
+        hold_window(source, False)
+
+
+cdef void hold_window(Leg *source, bint sink_is_bottleneck) noexcept nogil:
+    """Size the receive buffer in place of autotuning, or leave it to autotuning for good."""
+    cdef int wanted_bytes = max(2 * <int>source.unsent_limit_bytes, MIN_HELD_BUFFER_BYTES)
+    if wanted_bytes > MAX_HELD_BUFFER_BYTES or not grow_buffer(source, wanted_bytes):
+        set_option(source.fd, SOL_SOCKET, linux.SO_BUF_LOCK, 0)
+        wanted_bytes = NO_CLAMP
+        source.window = WINDOW_FREE
+    else:
+        source.window = WINDOW_HELD
+    # Shrinking the buffer would drop what the window has invited, so a falling rate only clamps
+    # the window. A source that is itself the bottleneck builds no backlog, and is left alone.
+    if not sink_is_bottleneck:
+        wanted_bytes = NO_CLAMP
+    set_option(source.fd, IPPROTO_TCP, linux.TCP_WINDOW_CLAMP, wanted_bytes)
+
+
+cdef bint grow_buffer(Leg *leg, int wanted_bytes) noexcept nogil:
+    """False if net.core.rmem_max is in the way, and we lack CAP_NET_ADMIN to pass it."""
+    if receive_buffer_bytes(leg) >= wanted_bytes:
+        set_option(leg.fd, SOL_SOCKET, linux.SO_BUF_LOCK, linux.RCVBUF_LOCK)
+        return True
+    cdef int half = (wanted_bytes + 1) // 2
+    if linux.setsockopt(leg.fd, SOL_SOCKET, linux.SO_RCVBUFFORCE, &half, sizeof(half)) == 0:
+        return True
+    set_option(leg.fd, SOL_SOCKET, linux.SO_RCVBUF, half)
+    return receive_buffer_bytes(leg) >= wanted_bytes
+
+
+cdef int receive_buffer_bytes(Leg *leg) noexcept nogil:
+    cdef int size_bytes = 0
+    cdef linux.socklen_t length = sizeof(size_bytes)
+    linux.getsockopt(leg.fd, SOL_SOCKET, linux.SO_RCVBUF, &size_bytes, &length)
+    return size_bytes
 
 
 cdef bint is_near(Leg *leg) noexcept nogil:

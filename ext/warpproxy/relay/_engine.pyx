@@ -12,7 +12,7 @@ from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memset
 
 cimport warpproxy.relay.linux as linux
-from warpproxy.relay._flow cimport end_flow, open_flow
+from warpproxy.relay._flow cimport end_flow, mature, open_flow
 from warpproxy.relay._forward cimport watch_listener
 from warpproxy.relay._legs cimport prepare_leg, read_peer, set_congestion
 from warpproxy.relay._pipes cimport close_idle_pipes, return_pipe
@@ -320,6 +320,8 @@ cdef int take_oldest(Worker *worker, Flow *taken) noexcept nogil:
             leg.copy_offset = 0
             linux.read(leg.pipe.read_fd, leg.copy, leg.held_bytes)
             return_pipe(worker, &leg.pipe, True)
+    if flow.young:
+        mature(worker, flow)
     taken[0] = flow[0]
     flow.legs[0].copy = flow.legs[1].copy = NULL
     end_flow(worker, flow, HANDED_OVER)

@@ -13,7 +13,8 @@ from libc.string cimport memset
 
 cimport warpproxy.relay.linux as linux
 from warpproxy.relay._legs cimport (
-    set_connect_timeout, set_reset_on_close, take_error, unacknowledged_bytes, unsent_bytes,
+    prepare_for_long_life, set_connect_timeout, set_reset_on_close, take_error,
+    unacknowledged_bytes, unsent_bytes,
 )
 from warpproxy.relay._pump cimport break_leg, discard, drop_held, pump
 from warpproxy.relay.linux cimport (
@@ -128,8 +129,18 @@ cdef bint finish_dial(Worker *worker, Flow *flow) noexcept nogil:
     if not server.writable:
         return False
     flow.connecting = False
-    set_connect_timeout(server.fd, 0)
+    if not flow.young:
+        set_connect_timeout(server.fd, 0)
     return True
+
+
+cdef void mature(Worker *worker, Flow *flow) noexcept nogil:
+    """Set the options that a dial put off: a short flow is over before it needs these calls."""
+    cdef int fd = flow.legs[<int>SERVER].fd
+    flow.young = False
+    prepare_for_long_life(fd, &worker.settings, flow.legs[<int>CLIENT].unsent_limit_bytes)
+    if flow.connecting:
+        set_connect_timeout(fd, worker.settings.connect_timeout_ms)
 
 
 cdef void try_to_finish(Worker *worker, Flow *flow) noexcept nogil:

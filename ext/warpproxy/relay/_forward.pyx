@@ -5,7 +5,7 @@ from libc.string cimport memset
 
 cimport warpproxy.relay.linux as linux
 from warpproxy.relay._flow cimport count_failure, open_flow
-from warpproxy.relay._legs cimport prepare_leg, set_connect_timeout
+from warpproxy.relay._legs cimport prepare_to_dial, set_option, unread_bytes
 from warpproxy.relay._pipes cimport close_idle_pipes
 from warpproxy.relay.linux cimport sockaddr, sockaddr_in6
 from warpproxy.relay.model cimport (
@@ -53,7 +53,7 @@ cdef void dial(
     cdef int server_fd = -1
     if linux.relaxed_load(&worker.shared.flows) < worker.settings.max_flows:
         server_fd = linux.socket(listener.target.sin6_family, linux.SOCK_STREAM | SOCKET_FLAGS, 0)
-        error = errno if server_fd < 0 else start_connecting(worker, listener, server_fd)
+        error = errno if server_fd < 0 else connect(worker, listener, client_fd, server_fd)
         if not error:
             error = place(worker, client_fd, server_fd, peer, &listener.target)
         if not error:
@@ -66,12 +66,14 @@ cdef void dial(
     linux.close(client_fd)
 
 
-cdef int start_connecting(Worker *worker, Listener *listener, int fd) noexcept nogil:
+cdef int connect(Worker *worker, Listener *listener, int client_fd, int fd) noexcept nogil:
     cdef sockaddr_in6 *target = &listener.target
-    prepare_leg(fd, &worker.settings)
+    prepare_to_dial(fd, &worker.settings)
     if listener.dial_mark:
-        linux.setsockopt(fd, linux.SOL_SOCKET, linux.SO_MARK, &listener.dial_mark, sizeof(int))
-    set_connect_timeout(fd, worker.settings.connect_timeout_ms)
+        set_option(fd, linux.SOL_SOCKET, linux.SO_MARK, listener.dial_mark)
+    if unread_bytes(client_fd):
+        # The handshake's last ACK can go with the client's first bytes.
+        set_option(fd, linux.IPPROTO_TCP, linux.TCP_QUICKACK, 0)
     if linux.connect(fd, <sockaddr *>target, sizeof(sockaddr_in6)) < 0 and errno != EINPROGRESS:
         return errno
     return 0
@@ -97,7 +99,7 @@ cdef int place(
     cdef Flow *flow = open_flow(home, client_fd, server_fd)
     cdef int error = errno if flow == NULL else 0
     if flow != NULL:
-        flow.connecting = True
+        flow.connecting = flow.young = True
         flow.legs[<int>CLIENT].peer = peer[0]
         flow.legs[<int>SERVER].peer = target[0]
     if home != worker:

@@ -10,16 +10,26 @@ from warpproxy.relay.model cimport MIN_UNSENT_BYTES, Settings
 
 cdef int prepare_leg(int fd, const Settings *settings) noexcept nogil:
     """Returns an errno if the algorithm is refused. Accepted sockets inherit all of these."""
+    prepare_for_long_life(fd, settings, MIN_UNSENT_BYTES)
+    return prepare_to_dial(fd, settings)
+
+
+cdef int prepare_to_dial(int fd, const Settings *settings) noexcept nogil:
+    """The options that matter from the first byte."""
     # If the process dies, both ends must see a reset and not a clean end of stream.
     set_reset_on_close(fd, True)
     set_option(fd, SOL_SOCKET, linux.SO_OOBINLINE, 1)
     set_option(fd, IPPROTO_TCP, linux.TCP_NODELAY, 1)
-    set_option(fd, IPPROTO_TCP, linux.TCP_NOTSENT_LOWAT, MIN_UNSENT_BYTES)
+    return set_congestion(fd, settings)
+
+
+cdef void prepare_for_long_life(int fd, const Settings *settings, int unsent_limit) noexcept nogil:
+    """The options that a short exchange can do without."""
+    set_option(fd, IPPROTO_TCP, linux.TCP_NOTSENT_LOWAT, unsent_limit)
     set_option(fd, IPPROTO_TCP, linux.TCP_KEEPIDLE, settings.keepalive_idle_s)
     set_option(fd, IPPROTO_TCP, linux.TCP_KEEPINTVL, settings.keepalive_interval_s)
     set_option(fd, IPPROTO_TCP, linux.TCP_KEEPCNT, settings.keepalive_probes)
     set_option(fd, SOL_SOCKET, linux.SO_KEEPALIVE, 1)
-    return set_congestion(fd, settings)
 
 
 cdef int set_congestion(int fd, const Settings *settings) noexcept nogil:
@@ -52,6 +62,12 @@ cdef int unacknowledged_bytes(int fd) noexcept nogil:
     """Sent or not. A FIN counts as one."""
     cdef int count = 0
     linux.ioctl(fd, linux.SIOCOUTQ, &count)
+    return count
+
+
+cdef int unread_bytes(int fd) noexcept nogil:
+    cdef int count = 0
+    linux.ioctl(fd, linux.SIOCINQ, &count)
     return count
 
 

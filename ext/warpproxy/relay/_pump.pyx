@@ -10,10 +10,10 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
 cimport warpproxy.relay.linux as linux
-from warpproxy.relay._backlog cimport fit_backlog, watch_window
+from warpproxy.relay._backlog cimport fit_backlog, start_backlog
 from warpproxy.relay._pipes cimport borrow_pipe, return_pipe
 from warpproxy.relay.model cimport (
-    COPY_BUFFER_BYTES, CUT, END_PASSED, ENDED, FLOWING, WINDOW_GROWING, Flow, Leg, Worker,
+    COPY_BUFFER_BYTES, CUT, END_PASSED, ENDED, FLOWING, WINDOW_UNTOUCHED, Flow, Leg, Worker,
 )
 
 
@@ -48,8 +48,8 @@ cdef bint pump(Worker *worker, Flow *flow, int side) noexcept nogil:
             reads += 1
             if not (source.bulk and splice_in(worker, source)):
                 copy_through(worker, source, sink)
-            if source.bulk and source.window <= WINDOW_GROWING:
-                watch_window(source)
+            if source.bulk and source.window == WINDOW_UNTOUCHED:
+                start_backlog(source, sink)
 
     if source.bytes_passed != passed_before:
         worker.counters.bytes_from[side] += source.bytes_passed - passed_before
@@ -101,7 +101,7 @@ cdef void copy_through(Worker *worker, Leg *source, Leg *sink) noexcept nogil:
         wanted = min(source.unsent_limit_bytes, <uint32_t>COPY_BUFFER_BYTES)
     # A read stops short of an urgent byte, but one that starts on it would pass it as plain data.
     cdef bint urgent = False
-    if source.urgent_waiting or not source.just_polled:
+    if source.urgent_waiting or not (source.just_polled or source.fin_waiting):
         urgent = linux.sockatmark(source.fd) == 1
     if urgent:
         wanted = 1
@@ -113,12 +113,17 @@ cdef void copy_through(Worker *worker, Leg *source, Leg *sink) noexcept nogil:
 
     source.bytes_read += count
     source.bulk = count >= SMALL_READ_BYTES
+    cdef int flags = 0
     if urgent:
         source.urgent_waiting = False
-    elif count < wanted and not (source.fin_waiting or source.urgent_waiting or source.broken):
-        source.readable = False
+        flags = linux.MSG_OOB
+    elif count < wanted and not (source.urgent_waiting or source.broken):
+        if source.fin_waiting:
+            flags = linux.MSG_MORE  # The FIN comes next, and can share the packet.
+        else:
+            source.readable = False
 
-    cdef ssize_t sent = send_some(sink, worker.buffer, count, urgent)
+    cdef ssize_t sent = send_some(sink, worker.buffer, count, flags)
     source.bytes_passed += sent
     if sent == count or sink.broken:
         return
@@ -158,10 +163,10 @@ cdef bint read_up_to_fin(Leg *leg) noexcept nogil:
 
 cdef void write_held(Worker *worker, Leg *source, Leg *sink) noexcept nogil:
     cdef ssize_t count
+    cdef int flags
     if source.copy != NULL:
-        count = send_some(
-            sink, source.copy + source.copy_offset, source.held_bytes, source.held_is_urgent
-        )
+        flags = linux.MSG_OOB if source.held_is_urgent else 0
+        count = send_some(sink, source.copy + source.copy_offset, source.held_bytes, flags)
         source.copy_offset += count
     else:
         count = linux.splice(
@@ -177,9 +182,8 @@ cdef void write_held(Worker *worker, Leg *source, Leg *sink) noexcept nogil:
         drop_held(worker, source)
 
 
-cdef ssize_t send_some(Leg *sink, const char *data, size_t length, bint urgent) noexcept nogil:
-    cdef int flags = linux.MSG_NOSIGNAL | (linux.MSG_OOB if urgent else 0)
-    cdef ssize_t count = linux.send(sink.fd, data, length, flags)
+cdef ssize_t send_some(Leg *sink, const char *data, size_t length, int flags) noexcept nogil:
+    cdef ssize_t count = linux.send(sink.fd, data, length, flags | linux.MSG_NOSIGNAL)
     if count >= 0:
         return count
     note_failed_write(sink, errno)

@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free, malloc
 
 cimport warpproxy.relay.linux as linux
-from warpproxy.relay._flow cimport check_closing_flows, end_flow, handle_event
+from warpproxy.relay._flow cimport check_closing_flows, end_flow, handle_event, mature
 from warpproxy.relay._forward cimport accept_clients, resume_accepting
 from warpproxy.relay._pipes cimport close_idle_pipes
 from warpproxy.relay.model cimport (
@@ -17,6 +17,7 @@ from warpproxy.relay.model cimport (
 cdef enum:
     BATCH_EVENTS = 64
     SWEEP_EVERY_US = 1000000
+    MATURE_WITHIN_US = 50000
 
 
 cdef int init_worker(Worker *worker, Shared *shared, long slot_count) noexcept nogil:
@@ -110,14 +111,30 @@ cdef int run_timers(Worker *worker) noexcept nogil:
         sweep(worker)
     if not worker.sweep_at_us and (worker.idle_pipe_count or worker.settings.idle_timeout_us):
         worker.sweep_at_us = now_us + SWEEP_EVERY_US
+    if 0 < worker.mature_at_us <= now_us:
+        mature_new_flows(worker)
+    elif not worker.mature_at_us and worker.newest != NULL:
+        if worker.newest.id > worker.last_matured_id:
+            worker.mature_at_us = now_us + MATURE_WITHIN_US
     cdef int64_t due_us = earlier(worker.check_closing_at_us, worker.resume_accepting_at_us)
-    due_us = earlier(due_us, worker.sweep_at_us)
+    due_us = earlier(due_us, earlier(worker.sweep_at_us, worker.mature_at_us))
     return (due_us - now_us + 999) // 1000 if due_us else -1
 
 
 cdef inline int64_t earlier(int64_t first_us, int64_t second_us) noexcept nogil:
     """Of two times, where 0 is never."""
     return min(first_us, second_us) if first_us and second_us else first_us + second_us
+
+
+cdef void mature_new_flows(Worker *worker) noexcept nogil:
+    cdef Flow *flow = worker.newest
+    while flow != NULL and flow.id > worker.last_matured_id:
+        if flow.young:
+            mature(worker, flow)
+        flow = flow.older
+    if worker.newest != NULL:
+        worker.last_matured_id = worker.newest.id
+    worker.mature_at_us = 0
 
 
 cdef void sweep(Worker *worker) noexcept nogil:

@@ -16,8 +16,8 @@ cdef extern from "<sys/socket.h>" nogil:
     enum:
         AF_INET, AF_INET6, SOCK_STREAM, SOCK_NONBLOCK, SOCK_CLOEXEC, SHUT_WR
         SOL_SOCKET, SO_ERROR, SO_KEEPALIVE, SO_LINGER, SO_MARK, SO_OOBINLINE, SO_PEERNAME
-        SO_RCVBUF
-        MSG_NOSIGNAL, MSG_OOB, MSG_TRUNC
+        SO_RCVBUF, SO_RCVBUFFORCE
+        MSG_MORE, MSG_NOSIGNAL, MSG_OOB, MSG_TRUNC
 
     int socket(int family, int kind, int protocol)
     int accept4(int fd, sockaddr *peer, socklen_t *length, int flags)
@@ -50,7 +50,7 @@ cdef extern from "<netinet/in.h>" nogil:
 cdef extern from "<linux/tcp.h>" nogil:
     enum:
         TCP_CONGESTION, TCP_INFO, TCP_NODELAY, TCP_NOTSENT_LOWAT, TCP_USER_TIMEOUT
-        TCP_KEEPCNT, TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_WINDOW_CLAMP
+        TCP_KEEPCNT, TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_QUICKACK, TCP_WINDOW_CLAMP
 
     struct tcp_info:
         uint64_t tcpi_bytes_received
@@ -63,7 +63,7 @@ cdef extern from "<sys/ioctl.h>" nogil:
 
 cdef extern from "<linux/sockios.h>" nogil:
     enum:
-        SIOCOUTQ, SIOCOUTQNSD
+        SIOCINQ, SIOCOUTQ, SIOCOUTQNSD
 
 
 cdef extern from "<fcntl.h>" nogil:

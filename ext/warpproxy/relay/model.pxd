@@ -36,9 +36,8 @@ cdef enum Stream:
 # What we have done to a leg's receive window.
 cdef enum Window:
     WINDOW_UNTOUCHED
-    WINDOW_GROWING   # clamped, with a buffer that autotuning may still grow
-    WINDOW_HELD      # clamped, with autotuning stopped
-    WINDOW_FREE
+    WINDOW_HELD      # we size its buffer
+    WINDOW_FREE      # autotuning does
 
 
 cdef enum Outcome:
@@ -104,6 +103,7 @@ cdef struct Flow:
     uint8_t mode
     uint8_t connecting
     uint8_t closing
+    uint8_t young           # its server leg still lacks some options: see `mature`
     int64_t opened_at_us
     int64_t active_at_us
     Flow *older
@@ -163,6 +163,8 @@ cdef struct Worker:
     Flow *closing
     int64_t check_closing_at_us
     int64_t sweep_at_us
+    int64_t mature_at_us
+    uint64_t last_matured_id
 
     int pipe_count
     int idle_pipe_count

@@ -52,13 +52,15 @@ def open_device(end: End, resources: ExitStack) -> Device:
     return Device(descriptor, 0, lambda: _transmit_drops(end))
 
 
-def disable_offloads(namespace: Namespace, device: str) -> None:
-    """Otherwise a link would queue, delay and drop 64 KB at a time."""
-    with namespace.socket(kind=socket.SOCK_DGRAM) as handle:
+def bring_up_as_wire(end: End) -> None:
+    """Makes a veth act as a TUN device does: no 64 KB packets, and no round trip for ARP."""
+    with end.namespace.socket(kind=socket.SOCK_DGRAM) as handle:
         for command in _ETHTOOL_SWITCHES.values():
-            value = ctypes.create_string_buffer(struct.pack("II", command, 0))
-            request = struct.pack("16sP16x", device.encode(), ctypes.addressof(value))
+            off = ctypes.create_string_buffer(struct.pack("II", command, 0))
+            request = struct.pack("16sP16x", end.device.encode(), ctypes.addressof(off))
             fcntl.ioctl(handle, _SIOCETHTOOL, request)
+    # Without ARP a device sends to its own address, so both ends are given the same one.
+    end.bring_up("address 02:00:00:00:00:01 arp off")
 
 
 def _open_veth(end: End, resources: ExitStack) -> Device:
@@ -69,9 +71,7 @@ def _open_veth(end: End, resources: ExitStack) -> Device:
         f"link add wire type veth peer name {end.device} netns {end.namespace.path}",
         "link set wire arp off up",
     )
-    disable_offloads(end.namespace, end.device)
-    # Without ARP a device sends to its own address, so both ends are given the same one.
-    end.bring_up("address 02:00:00:00:00:01 arp off")
+    bring_up_as_wire(end)
     wire.wait_for_devices()
     tap = resources.enter_context(wire.socket(socket.AF_PACKET, socket.SOCK_RAW))
     tap.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _QUEUE_PACKETS * 2048)

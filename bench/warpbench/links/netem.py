@@ -14,7 +14,7 @@ from itertools import groupby
 
 from warpbench import netlink
 from warpbench.errors import BenchError
-from warpbench.links.devices import ETHERNET_HEADER_BYTES, disable_offloads
+from warpbench.links.devices import ETHERNET_HEADER_BYTES, bring_up_as_wire
 from warpbench.links.link import INTERVAL_S, Bottleneck, End, Link, LinkReport
 from warpbench.linkspec import MTU_BYTES, LinkSpec, QueueInterval
 from warpbench.namespaces import Namespace
@@ -67,16 +67,11 @@ class NetemLink(Link):
             "link add out type veth peer name back",
             *(f"link add name {bridge} up type bridge" for bridge in ("left", "right")),
             *(f"link set dev {port} master {bridge} up" for port, bridge in bridges.items()),
+            # Both ends have one address, so the bridges must flood.
+            *(f"link set dev {port} type bridge_slave learning off" for port in bridges),
         )
         for end in (near, far):
-            disable_offloads(end.namespace, end.device)
-            # No ARP, as on the emulator: its round trip would count against start-up.
-            end.bring_up("arp off")
-        near.namespace.ip(f"link set {near.device} address 02:00:00:00:00:01")
-        far.namespace.ip(f"link set {far.device} address 02:00:00:00:00:01")
-        self._middle.ip(
-            *(f"link set dev {port} type bridge_slave learning off" for port in bridges)
-        )
+            bring_up_as_wire(end)
 
     def _shape(self, spec: LinkSpec) -> None:
         # A millisecond of tokens makes up for late timers.

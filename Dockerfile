@@ -1,4 +1,5 @@
-# docker build -t warpproxy .        (with podman or buildah, add --format docker for the health check)
+# docker build -t warpproxy .
+# With podman or buildah, add --format docker, or the health check is left out.
 ARG BASE=docker.io/library/debian:bookworm-slim
 
 FROM ${BASE} AS build
@@ -7,7 +8,7 @@ RUN apt-get update \
  && python3 -m venv /opt/uv \
  && /opt/uv/bin/pip install --no-cache-dir "uv>=0.8,<1"
 ENV UV_PROJECT_ENVIRONMENT=/opt/warpproxy UV_PYTHON=/usr/bin/python3 UV_LINK_MODE=copy \
-    UV_COMPILE_BYTECODE=1 UV_NATIVE_TLS=1
+    UV_COMPILE_BYTECODE=1 SSL_CERT_FILE=/etc/ssl/certs/ca-certificates.crt
 WORKDIR /src
 COPY pyproject.toml uv.lock ./
 RUN /opt/uv/bin/uv sync --frozen --no-dev --no-install-project

@@ -143,6 +143,15 @@ def test_our_syn_never_leaves_around_a_vpn(network):
     assert "counter packets 0 " in network.server.run("nft list table inet watch")
 
 
+def test_our_syn_never_skips_a_next_hop(network):
+    """Such as a filtering appliance on the same wire."""
+    network.server.ip("address add 10.2.0.9/24 dev eth0")
+    network.site.ip("rule add iif lan0 lookup 7", "route add default via 10.2.0.9 table 7")
+    proxy = network.start("gateway")
+    converse(*network.connect(network.listen()))
+    assert outcomes(proxy) == {"other_route": 1}
+
+
 def test_reloading_the_firewall_leaves_our_table(network):
     proxy = network.start("gateway")
     listener = network.listen(port=80)

@@ -31,7 +31,7 @@ class Event(StrEnum):
     INBOUND = "inbound"
     #: The client reset a connection whose SYN is held.
     RESET = "reset"
-    #: Our SYN was dropped, for it would have left by another interface than the client's.
+    #: Our SYN was dropped, for it would have taken another next hop than the client's.
     ASTRAY = "astray"
     #: The server's SYN-ACK carries a DSCP.
     ANSWERED = "answered"

@@ -26,6 +26,7 @@ CLIENT_ZONE = 9470
 #: In a sidecar, on the connections whose far end is in truth one of our sockets.
 LOOPED_LABEL = 94
 
+_ROUTE_S = 5
 _SET_SIZE = 65535
 _BEFORE_CONNTRACK = -310
 _FIRST_NAT = -199
@@ -63,7 +64,7 @@ class _Family:
 
     @property
     def route(self) -> str:
-        return f"{self.ip} saddr . {self.ip} daddr . meta oif"
+        return f"{self.ip} saddr . {self.ip} daddr . meta oif . rt {self.ip} nexthop"
 
     @property
     def service(self) -> str:
@@ -130,7 +131,8 @@ class Ruleset:
             address = f"ipv{version}_addr"
             service = f"{address} . inet_service"
             yield _set(f"held{version}", f"{service} . {service}", HELD_WHILE_DIALLING_S)
-            yield _set(f"routes{version}", f"{address} . {address} . iface_index", 10)
+            route = f"{address} . {address} . iface_index . {address}"
+            yield _set(f"routes{version}", route, _ROUTE_S)
             yield _set(f"avoided_ports{version}", service, AVOID_PORT_S)
             yield _set(f"avoided_hosts{version}", address, AVOID_HOST_S)
 

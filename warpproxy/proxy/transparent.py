@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 _HELD = (Event.ROUTED, Event.OUTBOUND, Event.INBOUND)
 _ACCEPT_PAUSE_S = 0.1
 _FULL_LOG_INTERVAL_S = 60
+_BROKEN_PAUSE_S = 10
 
 
 class Transparent(Component):
@@ -46,6 +47,7 @@ class Transparent(Component):
         self._is_drained = False
         self._is_leaving = False
         self._is_full = False
+        self._broken_until_s = 0.0
         self._full_logged_at_s = -float("inf")
 
     async def start(self) -> None:
@@ -117,6 +119,8 @@ class Transparent(Component):
     def _state(self) -> str:
         if self._is_drained or self._is_leaving:
             return "drained"
+        if self._is_broken:
+            return "failing"
         if self._session.lease.unrouted:
             return "unrouted"
         return "full" if self._is_full else "capturing"
@@ -126,6 +130,7 @@ class Transparent(Component):
             return "the capture lease has lapsed"
         return {
             "drained": "drained: `warpproxy drain --resume` undoes it",
+            "failing": "capture fails: see the log",
             "unrouted": "the capture's routing rules do not work",
         }.get(self._state)
 
@@ -178,7 +183,11 @@ class Transparent(Component):
 
     @property
     def _takes_more(self) -> bool:
-        return not (self._is_drained or self._is_leaving or self._is_full)
+        return not (self._is_drained or self._is_leaving or self._is_full or self._is_broken)
+
+    @property
+    def _is_broken(self) -> bool:
+        return time.monotonic() < self._broken_until_s
 
     def _discard_stale(self) -> None:
         """Dialling for a client that has since connected directly would reset its connection."""
@@ -192,6 +201,17 @@ class Transparent(Component):
                     self._handshakes.observe(event, segment)
 
     def _read_log(self) -> None:
+        try:
+            self._handle_log()
+        except Exception as error:
+            # The lease covers a loop that hangs, but not one that fails on every SYN.
+            self._broken_until_s = time.monotonic() + _BROKEN_PAUSE_S
+            self._session.lease.shut()
+            is_bug = not isinstance(error, WarpproxyError)
+            message = "new connections go direct for %d s: %s"
+            log.error(message, _BROKEN_PAUSE_S, error, exc_info=is_bug)
+
+    def _handle_log(self) -> None:
         if self._session.lease.has_lapsed:
             self._renew()
         for event, segment in self._session.packet_log.read():

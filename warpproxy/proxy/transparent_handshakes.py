@@ -123,6 +123,11 @@ class Handshakes:
                 runtime.relay.count_failure(error, Address(*syn.ends.destination_address))
             self.let_pass(syn, outcome)
             return
+        except Exception:
+            if server:
+                server.close()
+            self.let_pass(syn, Outcome.NOT_CAPTURING)
+            raise
         handshake = _Handshake(syn, direction, server, server_ends)
         self._by_client[syn.ends] = self._by_server[server_ends] = handshake
         self._loop.add_writer(server.fileno(), self._dialled, handshake)

@@ -12,6 +12,7 @@ from warpproxy.config import Address
 
 _STATES = {
     "drained": ("is drained", "warpproxy drain --resume"),
+    "failing": ("fails on new connections", "see its log"),
     "full": ("holds all the SYNs that it may", "raise capture.max_held_syns"),
     "unrouted": ("has routing rules that do not work", "free the priorities 1 to 3 in `ip rule`"),
 }

@@ -1,10 +1,13 @@
 #!/usr/bin/env bash
 # Runs a command as root under Debian 12's 6.1 kernel, in QEMU, and exits with its status.
 #
-#   scripts/guest.sh .venv/bin/warpbench run netem --link netem
+#   scripts/guest.sh --virtual-time .venv/bin/warpbench run netem --link netem
 #
 # The guest sees this machine's files. What it writes is thrown away, except in the checkout. It
 # has no network but its own. x86_64 only.
+#
+# With --virtual-time the guest has one CPU, and its clock advances 1 ns for each instruction. Timing
+# then holds however slow or busy the host is. Use it to measure anything without KVM.
 #
 #   GUEST_KERNEL_DEB  a linux-image package to boot. Default: 6.1 from apt, which needs Debian 12
 #   GUEST_CACHE       where the unpacked kernel is kept. Default: .tools/guest
@@ -17,6 +20,11 @@ fail() {
     exit 1
 }
 
+processor=(-smp "${GUEST_CPUS:-2}")
+if [ "${1:-}" = --virtual-time ]; then
+    processor=(-smp 1 -icount shift=0,sleep=off)
+    shift
+fi
 [ $# -gt 0 ] || fail "give a command to run, such as: scripts/guest.sh uname -r"
 [ "$(uname -m)" = x86_64 ] || fail "this script needs an x86_64 machine"
 for program in qemu-system-x86_64 busybox cpio; do
@@ -115,7 +123,7 @@ share exchange "$scratch/exchange" ""
 read -ra extra <<<"${GUEST_QEMU_ARGS:-}"
 
 qemu-system-x86_64 -nodefaults -display none -serial stdio -no-reboot -nic none \
-    -m 2048 -smp "${GUEST_CPUS:-2}" -cpu Nehalem "${shares[@]}" "${extra[@]}" \
+    -m 2048 "${processor[@]}" -cpu Nehalem "${shares[@]}" "${extra[@]}" \
     -kernel "$cache/boot/vmlinuz-$release" -initrd "$scratch/initrd.cpio" \
     -append "console=ttyS0 loglevel=0 panic=-1 mitigations=off tsc=reliable cryptomgr.notests" \
     </dev/null

@@ -11,7 +11,9 @@ from setuptools.command.build import build
 
 EXT = Path("ext")
 BPF_SOURCE = EXT / "bpf" / "warp.bpf.c"
-BPF_OBJECT = Path("warpproxy/congestion/warp.bpf.o")
+BPF_PACKAGE = Path("warpproxy/congestion")
+# Recent kernels tell of a flow's first packet through a hook that older ones lack.
+BPF_OBJECTS = {"warp.bpf.o": [], "warp_tx_start.bpf.o": ["-DWARP_TX_START_HOOK"]}
 
 
 def cython_modules() -> list[Extension]:
@@ -52,27 +54,28 @@ class BuildBpf(Command):
         self.set_undefined_options("build_py", ("build_lib", "build_lib"))
 
     def run(self) -> None:
-        if not BPF_SOURCE.exists():
-            return
-        target = BPF_OBJECT if self.editable_mode else Path(self.get_outputs()[0])
-        target.parent.mkdir(parents=True, exist_ok=True)
+        directory = BPF_PACKAGE if self.editable_mode else self.build_lib / BPF_PACKAGE
+        directory.mkdir(parents=True, exist_ok=True)
         cache = str(Path("build/zig").resolve())
         compiler = [sys.executable, "-m", "ziglang", "cc", "-target", "bpfel-freestanding"]
         flags = ["-mcpu=v3", "-O2", "-g", "-fno-sanitize=undefined", "-Wall", "-Werror"]
-        subprocess.run(
-            [*compiler, *flags, "-c", str(BPF_SOURCE), "-o", str(target)],
-            env={**os.environ, "ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache},
-            check=True,
-        )
+        for name, defines in BPF_OBJECTS.items():
+            subprocess.run(
+                [*compiler, *flags, *defines, "-c", str(BPF_SOURCE), "-o", str(directory / name)],
+                env={**os.environ, "ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache},
+                check=True,
+            )
 
     def get_source_files(self) -> list[str]:
         return [str(BPF_SOURCE)]
 
     def get_outputs(self) -> list[str]:
-        return [str(self.build_lib / BPF_OBJECT)]
+        return [str(self.build_lib / BPF_PACKAGE / name) for name in BPF_OBJECTS]
 
     def get_output_mapping(self) -> dict[str, str]:
-        return {self.get_outputs()[0]: str(BPF_OBJECT)} if self.editable_mode else {}
+        if not self.editable_mode:
+            return {}
+        return {output: str(BPF_PACKAGE / Path(output).name) for output in self.get_outputs()}
 
 
 class Build(build):

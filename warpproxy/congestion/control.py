@@ -1,13 +1,73 @@
 """The proxy's one handle on congestion control."""
 
+import contextlib
+import ctypes
+import logging
+import os
+import select
 import socket
+import threading
+import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
+from warpproxy.congestion._engine import FORCED_VERDICTS, Engine
+from warpproxy.congestion._ring import RingReader
+from warpproxy.congestion.program import BpfUnavailableError, Program
+from warpproxy.congestion.recording import Recorder
 from warpproxy.congestion.status import PathLimit, PathSample, PathStatus
+from warpproxy.congestion.tcp_info import Sampler
 from warpproxy.errors import WarpproxyError
 
 Choice = Literal["auto", "warp", "bbr", "cubic"]
+
+log = logging.getLogger(__name__)
+
+# While reports pour in they are taken in batches, which spares the kernel a wake-up for each.
+BATCH_EVERY_S = 0.002
+BUSY_REPORTS = 4
+IDLE_WAIT_MS = 100
+EXPIRE_EVERY_S = 5
+SAMPLE_EVERY_S = 0.02
+# Sampling TCP_INFO sleeps this many times as long as it works: 5% of a core at most.
+SAMPLING_REST = 20
+_PR_SET_NAME = 15
+
+
+def _now_us() -> int:
+    return time.monotonic_ns() // 1000
+
+
+def _is_usable(name: bytes) -> bool:
+    with socket.socket() as probe:
+        try:
+            probe.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, name)
+        except OSError:
+            return False
+    return True
+
+
+def _system_default() -> bytes:
+    with socket.socket() as probe:
+        return probe.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16).rstrip(b"\0")
+
+
+def _forced_verdict() -> str | None:
+    verdict = os.environ.get("WARPPROXY_DEBUG_VERDICT") or None
+    if verdict not in FORCED_VERDICTS:
+        raise WarpproxyError("WARPPROXY_DEBUG_VERDICT must be jitter or congestion, or be unset")
+    return verdict
+
+
+def _planned_freeze() -> tuple[float, float] | None:
+    """When the control thread is to stop, and for how long: the bench's test of the safe law."""
+    if not (plan := os.environ.get("WARPPROXY_DEBUG_FREEZE")):
+        return None
+    try:
+        start_s, duration_s = map(float, plan.split(":"))
+    except ValueError:
+        raise WarpproxyError("WARPPROXY_DEBUG_FREEZE must be START_S:DURATION_S, as 8:5") from None
+    return start_s, duration_s
 
 
 class CongestionControl:
@@ -20,11 +80,41 @@ class CongestionControl:
     def __init__(
         self, choice: Choice, limits: Sequence[PathLimit] = (), *, observe_only: bool = False
     ) -> None:
-        if choice == "warp":
-            raise WarpproxyError("this build has no eBPF algorithm: use --congestion auto")
-        self.algorithm: str = "bbr" if choice == "auto" else choice
-        self.kernel_name: bytes = self.algorithm.encode()
-        self.fallback_reason: str | None = "no eBPF algorithm" if choice == "auto" else None
+        self.observe_only = observe_only
+        self.fallback_reason: str | None = None
+        self._freeze = _planned_freeze()
+        forced_verdict = _forced_verdict()
+        self._program: Program | None = None
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        self._thread: threading.Thread | None = None
+        self.kernel_name: bytes = self._choose(choice)
+        self.algorithm: str = "warp" if self._program else self.kernel_name.decode()
+        self._engine = Engine(
+            self._program.board if self._program else None,
+            steers=self._program is not None,
+            forced_verdict=forced_verdict,
+        )
+        self.set_limits(limits)
+
+    def _choose(self, choice: Choice) -> bytes:
+        if choice in ("bbr", "cubic"):
+            if not _is_usable(choice.encode()):
+                raise WarpproxyError(
+                    f"this kernel does not offer {choice} to this process: run `modprobe "
+                    f"tcp_{choice}`, and add it to net.ipv4.tcp_allowed_congestion_control"
+                )
+            return choice.encode()
+        if self.observe_only:
+            return _system_default()
+        try:
+            self._program = Program()
+        except BpfUnavailableError as error:
+            if choice == "warp":
+                raise
+            self.fallback_reason = str(error)
+            return b"bbr" if _is_usable(b"bbr") else _system_default()
+        return self._program.name
 
     def apply(self, sock: socket.socket) -> None:
         """Put a socket under control."""
@@ -33,20 +123,105 @@ class CongestionControl:
     def start(self, busy_descriptors: Callable[[], Iterable[int]]) -> None:
         """Start the control thread.
 
-        Without eBPF it polls TCP_INFO, and calls `busy_descriptors` a few times a second, from
+        Without eBPF it polls TCP_INFO, and calls `busy_descriptors` up to 50 times a second, from
         its own thread, for the sockets that were written to in the last second or so.
         """
+        if self.fallback_reason:
+            log.warning("falling back to %s: %s", self.algorithm, self.fallback_reason)
+        self._thread = threading.Thread(
+            target=self._run, args=(busy_descriptors,), name="warp-control", daemon=True
+        )
+        self._thread.start()
+
+    def _run(self, busy_descriptors: Callable[[], Iterable[int]]) -> None:
+        ctypes.CDLL(None).prctl(_PR_SET_NAME, b"warp-control", 0, 0, 0)
+        step = (
+            self._ring_step(self._program) if self._program else self._poll_step(busy_descriptors)
+        )
+        started_s = expired_s = time.monotonic()
+        try:
+            while not self._closing.is_set():
+                step()
+                now_s = time.monotonic()
+                if now_s - expired_s > EXPIRE_EVERY_S:
+                    expired_s = now_s
+                    with self._lock:
+                        self._engine.expire(_now_us())
+                if self._freeze and now_s - started_s > self._freeze[0]:
+                    self._closing.wait(self._freeze[1])
+                    self._freeze = None
+        except Exception:
+            self.fallback_reason = "the control thread failed: restart the proxy, and report this"
+            log.exception("the control thread failed, so flows continue under the safe law")
+
+    def _ring_step(self, program: Program) -> Callable[[], None]:
+        reader = RingReader(program.consumer_page, program.producer_pages, self._engine)
+        poller = select.poll()
+        poller.register(program.ring_fd, select.POLLIN)
+
+        def step() -> None:
+            with self._lock:
+                count = reader.drain()
+            reader.ask_for_wakeups(count < BUSY_REPORTS)
+            if count < BUSY_REPORTS:
+                poller.poll(IDLE_WAIT_MS)
+            else:
+                time.sleep(BATCH_EVERY_S)
+
+        return step
+
+    def _poll_step(self, busy_descriptors: Callable[[], Iterable[int]]) -> Callable[[], None]:
+        sampler = Sampler()
+
+        def step() -> None:
+            began_s = time.thread_time()
+            reports = list(sampler.sample(busy_descriptors(), _now_us()))
+            with self._lock:
+                for report in reports:
+                    self._engine.take(report)
+            rest_s = SAMPLING_REST * (time.thread_time() - began_s)
+            self._closing.wait(max(rest_s, SAMPLE_EVERY_S if reports else IDLE_WAIT_MS / 1000))
+
+        return step
 
     def set_limits(self, limits: Sequence[PathLimit]) -> None:
         """Replace the operator's limits, for live flows too."""
+        if limits and not self._program:
+            log.warning(
+                "the paths' rate and loss limits need warp, and %s ignores them", self.algorithm
+            )
+        with self._lock:
+            self._engine.set_limits(limits)
 
     def paths(self) -> list[PathStatus]:
         """Every path that has a model. Safe from any thread."""
-        return []
+        with self._lock:
+            path_ids = self._engine.path_ids()
+        statuses = []
+        for path_id in path_ids:
+            # One path at a time, so that a long list never holds up the control thread.
+            with self._lock:
+                statuses.append(self._engine.status(path_id, _now_us()))
+        return [status for status in statuses if status]
 
     def history(self, path_id: int) -> list[PathSample]:
         """A path's last minute, oldest first. Empty if the path has expired."""
-        return []
+        with self._lock:
+            return self._engine.history(path_id, _now_us())
+
+    def record(self, path_id: int) -> Recorder:
+        """Collect a path's reports from now on. Raises KeyError for an unknown path."""
+        with self._lock:
+            return Recorder(self._engine.recorders(path_id))
 
     def close(self) -> None:
         """Stop the control thread and remove everything from the kernel."""
+        self._closing.set()
+        if self._thread:
+            self._thread.join()
+        with self._lock:
+            # The engine holds a view of the board, which cannot be unmapped before it goes.
+            self._engine = Engine(steers=False)
+        if self._program:
+            with contextlib.suppress(BufferError):
+                self._program.close()

@@ -67,3 +67,6 @@ class PathSample:
     floor_us: float
     base_rtt_us: float
     delivery_rate_bps: float
+    queue_us: float = 0
+    jitter_us: float = 0
+    limited_by: Limiter = Limiter.SENDER

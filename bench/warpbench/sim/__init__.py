@@ -1,0 +1,1 @@
+"""A deterministic simulator that drives the shipped law, classifier and controller."""

@@ -1,0 +1,12 @@
+from warpbench._link import Direction
+from warpbench.sim._tcp import Connection
+from warpbench.sim._warp import Proxy
+
+def run(
+    forward: list[Direction],
+    back: list[Direction],
+    connections: list[Connection],
+    proxies: list[Proxy],
+    now_ns: int,
+    until_ns: int,
+) -> None: ...

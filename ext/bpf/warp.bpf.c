@@ -1,0 +1,238 @@
+/* Binds the law of law.h to Linux TCP. Every hook reads its first arguments alone, so one program
+ * serves kernels before and after 6.10, where cong_control gained two. */
+#include "kernel.h"
+#include "law.h"
+
+char warp_license[] SEC("license") = "Dual MIT/GPL";
+
+_Static_assert(sizeof(struct warp_flow) <= 104, "the socket has no more room");
+
+struct {
+	MAP_NUMBER(type, BPF_MAP_TYPE_ARRAY);
+	MAP_NUMBER(map_flags, BPF_F_MMAPABLE);
+	MAP_NUMBER(max_entries, 1);
+	MAP_TYPE(key, u32);
+	MAP_TYPE(value, struct warp_board);
+} warp_board SEC(".maps");
+
+struct {
+	MAP_NUMBER(type, BPF_MAP_TYPE_RINGBUF);
+	MAP_NUMBER(max_entries, 1 << 21); /* 20,000 reports: half a second at the highest rate */
+} warp_reports SEC(".maps");
+
+WARP_INLINE struct warp_board *find_board(void)
+{
+	u32 only_key = 0;
+
+	return bpf_map_lookup_elem(&warp_board, &only_key);
+}
+
+WARP_INLINE struct warp_flow *flow_of(struct sock *sk)
+{
+	return (void *)((struct inet_connection_sock *)sk)->icsk_ca_priv;
+}
+
+WARP_INLINE void read_peer(const struct sock *sk, u64 *peer)
+{
+	const struct sock_common *common = &sk->__sk_common;
+
+	if (__builtin_preserve_field_info(common->skc_v6_daddr, FIELD_EXISTS) &&
+	    common->skc_family == AF_INET6) {
+		peer[0] = common->skc_v6_daddr.in6_u.u6_addr32[0] |
+			  (u64)common->skc_v6_daddr.in6_u.u6_addr32[1] << 32;
+		peer[1] = common->skc_v6_daddr.in6_u.u6_addr32[2] |
+			  (u64)common->skc_v6_daddr.in6_u.u6_addr32[3] << 32;
+	} else {
+		peer[0] = 0;
+		peer[1] = 0xffff0000 | (u64)common->skc_daddr << 32;
+	}
+}
+
+WARP_INLINE void read_socket(struct sock *sk, struct warp_socket *socket)
+{
+	struct tcp_sock *tp = (void *)sk;
+	u32 segment_bytes = tp->mss_cache;
+	u32 in_flight = tp->packets_out - tp->sacked_out - tp->lost_out + tp->retrans_out;
+	s32 peer_room_bytes = tp->snd_una + tp->snd_wnd - tp->snd_nxt;
+	/* Counted down from the bytes, since packets need not be full. */
+	s32 in_flight_bytes =
+		tp->snd_nxt - tp->snd_una - (tp->packets_out - in_flight) * segment_bytes;
+	u32 flags = 0;
+
+	if (tp->write_seq - tp->snd_nxt >= segment_bytes)
+		flags = peer_room_bytes < (s32)segment_bytes ? WARP_RECEIVER_LIMITED : WARP_HUNGRY;
+	if (tp->lost_out > tp->retrans_out)
+		flags = WARP_HUNGRY;
+	if (in_flight + in_flight / 16 + WARP_MIN_WINDOW >= tp->snd_cwnd)
+		flags |= WARP_WINDOW_LIMITED;
+	if (READ_BITS((struct inet_connection_sock *)sk, icsk_ca_state) == TCP_CA_LOSS)
+		flags |= WARP_TIMED_OUT;
+	if (tp->reord_seen)
+		flags |= WARP_REORDERED;
+	if (tp->rtt_min.s[0].v < WARP_NEAR_RTT_US)
+		flags |= WARP_NEAR;
+
+	socket->now_us = tp->tcp_mstamp;
+	read_peer(sk, socket->peer);
+	socket->totals.sent_bytes = tp->bytes_sent;
+	/* tp->delivered misses what is SACKed by an ACK that a later one has overtaken. */
+	socket->totals.delivered_bytes =
+		tp->bytes_acked + (tp->sacked_out + tp->dsack_dups) * segment_bytes;
+	socket->totals.lost_packets = tp->lost;
+	socket->totals.duplicate_packets = tp->dsack_dups;
+	socket->totals.marked_packets = tp->delivered_ce;
+	socket->totals.retransmitted_packets = tp->total_retrans;
+	socket->in_flight_packets = in_flight;
+	socket->in_flight_bytes = in_flight_bytes > 0 ? in_flight_bytes : 0;
+	socket->segment_bytes = segment_bytes;
+	socket->srtt_us = tp->srtt_us ? tp->srtt_us >> 3 : WARP_NEAR_RTT_US;
+	socket->flags = flags;
+	socket->has_timestamps = READ_BITS(tp, rx_opt.tstamp_ok);
+	socket->window_packets = tp->snd_cwnd;
+	socket->rate = sk->sk_pacing_rate;
+}
+
+WARP_INLINE void write_socket(struct sock *sk, const struct warp_socket *socket)
+{
+	u32 status = socket->rate == WARP_UNPACED ? SK_PACING_NONE : SK_PACING_NEEDED;
+
+	((struct tcp_sock *)sk)->snd_cwnd = socket->window_packets;
+	sk->sk_pacing_rate = warp_min(socket->rate, sk->sk_max_pacing_rate);
+	/* A higher status means that the fq qdisc does the pacing. */
+	if (sk->sk_pacing_status <= SK_PACING_NEEDED)
+		sk->sk_pacing_status = status;
+}
+
+/* When the ring is full the span grows, and the next ACK tries again. */
+WARP_INLINE void send_report(struct warp_flow *flow, const struct warp_socket *socket,
+			     struct warp_board *board)
+{
+	struct warp_report *report = bpf_ringbuf_reserve(&warp_reports, sizeof(*report), 0);
+
+	if (!report)
+		return;
+	warp_write_report(flow, socket, board, report);
+	bpf_ringbuf_submit(report, board->reader_sleeps ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP);
+}
+
+SEC("struct_ops/warp_init")
+int warp_init(u64 *arguments)
+{
+	struct sock *sk = (void *)arguments[0];
+	struct warp_board *board = find_board();
+	struct warp_socket socket;
+
+	if (!board)
+		return 0;
+	read_socket(sk, &socket);
+	warp_on_open(flow_of(sk), &socket, board);
+	write_socket(sk, &socket);
+	return 0;
+}
+
+SEC("struct_ops/warp_release")
+int warp_release(u64 *arguments)
+{
+	struct sock *sk = (void *)arguments[0];
+	struct warp_flow *flow = flow_of(sk);
+	struct warp_board *board = find_board();
+	struct warp_socket socket;
+
+	if (!board || !flow->id)
+		return 0;
+	read_socket(sk, &socket);
+	socket.flags = WARP_CLOSED;
+	send_report(flow, &socket, board);
+	flow->id = 0;
+	return 0;
+}
+
+SEC("struct_ops/warp_wake")
+int warp_wake(u64 *arguments)
+{
+	struct sock *sk = (void *)arguments[0];
+	struct warp_board *board;
+	struct warp_socket socket;
+
+#ifndef WARP_TX_START_HOOK
+	if ((u32)arguments[1] != CA_EVENT_TX_START)
+		return 0;
+#endif
+	/* A local request and its reply pay for nothing more. */
+	if (sk->sk_pacing_status == SK_PACING_NONE)
+		return 0;
+	board = find_board();
+	/* After a timeout nothing is in flight either, and the kernel sends one packet. */
+	if (!board || ((struct tcp_sock *)sk)->packets_out)
+		return 0;
+	read_socket(sk, &socket);
+	warp_on_wake(flow_of(sk), &socket, board);
+	write_socket(sk, &socket);
+	return 0;
+}
+
+SEC("struct_ops/warp_rtt")
+int warp_rtt(u64 *arguments)
+{
+	s32 rtt_us = ((const struct ack_sample *)arguments[1])->rtt_us;
+
+	if (rtt_us >= 0)
+		warp_on_rtt(flow_of((void *)arguments[0]), rtt_us);
+	return 0;
+}
+
+SEC("struct_ops/warp_ack")
+int warp_ack(u64 *arguments)
+{
+	struct sock *sk = (void *)arguments[0];
+	struct warp_flow *flow = flow_of(sk);
+	struct warp_board *board = find_board();
+	struct warp_socket socket;
+
+	if (!board)
+		return 0;
+	read_socket(sk, &socket);
+	if (warp_on_ack(flow, &socket, board))
+		send_report(flow, &socket, board);
+	write_socket(sk, &socket);
+	return 0;
+}
+
+/* The law sets the window on every ACK, so the kernel's own reductions have no say. */
+SEC("struct_ops/warp_ssthresh")
+u32 warp_ssthresh(u64 *arguments)
+{
+	return ((struct tcp_sock *)arguments[0])->snd_ssthresh;
+}
+
+SEC("struct_ops/warp_undo")
+u32 warp_undo(u64 *arguments)
+{
+	struct tcp_sock *tp = (void *)arguments[0];
+
+	return warp_max(tp->snd_cwnd, tp->prior_cwnd);
+}
+
+/* A window in flight, one held behind a loss, and one queued. */
+SEC("struct_ops/warp_sndbuf")
+u32 warp_sndbuf(u64 *arguments)
+{
+	return 3;
+}
+
+SEC(".struct_ops")
+struct tcp_congestion_ops warp = {
+	.init = (void *)warp_init,
+	.release = (void *)warp_release,
+	.ssthresh = (void *)warp_ssthresh,
+	.undo_cwnd = (void *)warp_undo,
+	.sndbuf_expand = (void *)warp_sndbuf,
+	.pkts_acked = (void *)warp_rtt,
+	.cong_control = (void *)warp_ack,
+#ifdef WARP_TX_START_HOOK
+	.cwnd_event_tx_start = (void *)warp_wake,
+#else
+	.cwnd_event = (void *)warp_wake,
+#endif
+	.name = "warp_unnamed___", /* the loader writes a name of its own here */
+};

@@ -1,0 +1,41 @@
+"""The simulator's event loop."""
+
+from libc.stdint cimport int64_t
+
+from warpbench._link cimport Direction, Packet
+from warpbench.sim._tcp cimport Connection
+from warpbench.sim._warp cimport Proxy
+
+
+def run(list forward, list back, list connections, list proxies, int64_t now_ns, int64_t until_ns):
+    """Play every event from `now_ns` up to `until_ns`. A connection's index is its place."""
+    cdef Direction direction
+    cdef Connection connection
+    cdef Proxy proxy
+    cdef Packet packet
+    cdef int64_t next_ns
+    while now_ns < until_ns:
+        next_ns = until_ns
+        for direction in forward:
+            while direction.receive(now_ns, &packet):
+                if not packet.dropped:
+                    connection = connections[packet.tag & 0xFFFF]
+                    connection.on_data(now_ns, packet.tag >> 16, packet.ce_marked)
+        for direction in back:
+            while direction.receive(now_ns, &packet):
+                if not packet.dropped:
+                    connection = connections[packet.tag & 0xFFFF]
+                    connection.on_ack(now_ns, packet.tag >> 16)
+        for proxy in proxies:
+            if proxy.next_event_ns() <= now_ns:
+                proxy.act(now_ns)
+            next_ns = min(next_ns, proxy.next_event_ns())
+        for connection in connections:
+            if connection.next_event_ns() <= now_ns:
+                connection.act(now_ns)
+            next_ns = min(next_ns, connection.next_event_ns())
+        for direction in forward:
+            next_ns = min(next_ns, direction.next_event_ns())
+        for direction in back:
+            next_ns = min(next_ns, direction.next_event_ns())
+        now_ns = max(next_ns, now_ns)

@@ -1,0 +1,144 @@
+"""The shipped algorithm in the simulator: the kernel's own law, and the product's own engine."""
+
+from libc.stdint cimport INT64_MAX, int64_t, uint32_t, uint64_t
+
+from warpbench.sim._tcp cimport SEGMENT_BYTES, Algorithm, Connection
+from warpproxy.congestion._engine cimport Engine
+from warpproxy.congestion._protocol cimport (
+    WARP_HUNGRY,
+    WARP_NEAR,
+    WARP_NEAR_RTT_US,
+    WARP_RECEIVER_LIMITED,
+    WARP_REORDERED,
+    WARP_TIMED_OUT,
+    WARP_WINDOW_LIMITED,
+    warp_board,
+    warp_report,
+)
+
+from warpproxy.congestion._engine import BOARD_BYTES
+
+
+cdef extern from "bpf/law.h" nogil:
+    const uint64_t WARP_UNPACED
+
+    struct warp_totals:
+        uint32_t sent_bytes
+        uint32_t delivered_bytes
+        uint32_t lost_packets
+        uint32_t duplicate_packets
+        uint32_t marked_packets
+        uint32_t retransmitted_packets
+
+    struct warp_socket:
+        uint64_t now_us
+        uint64_t peer[2]
+        warp_totals totals
+        uint32_t in_flight_packets
+        uint32_t in_flight_bytes
+        uint32_t segment_bytes
+        uint32_t srtt_us
+        uint32_t flags
+        uint32_t window_packets
+        uint64_t rate
+
+    struct warp_flow:
+        uint32_t id
+
+    void warp_on_open(warp_flow *, warp_socket *, warp_board *)
+    void warp_on_wake(warp_flow *, warp_socket *, warp_board *)
+    void warp_on_rtt(warp_flow *, uint32_t rtt_us)
+    bint warp_on_ack(warp_flow *, warp_socket *, warp_board *)
+    void warp_write_report(warp_flow *, warp_socket *, warp_board *, warp_report *)
+
+# The kernel's clock does not start with the link's.
+CLOCK_START_US = 1000000000
+cdef int64_t CLOCK_START = CLOCK_START_US
+# How long a report waits for the control thread.
+cdef int64_t READ_AFTER_NS = 500000
+
+
+cdef class Proxy:
+    def __init__(self, forced_verdict=None):
+        self.engine = Engine(bytearray(BOARD_BYTES), forced_verdict=forced_verdict)
+
+    cdef int64_t next_event_ns(self) noexcept:
+        return self._read_at_ns if self._waiting_count and not self.frozen else INT64_MAX
+
+    cdef int act(self, int64_t now_ns) except -1:
+        cdef int index
+        for index in range(self._waiting_count):
+            self.engine.take_report(&self._waiting[index])
+        self._waiting_count = 0
+        self.engine.board.unread_since_us = 0
+        return 0
+
+
+cdef class Warp(Algorithm):
+    cdef Proxy _proxy
+    cdef warp_board *_board
+    cdef warp_flow _flow
+    cdef warp_socket _socket
+
+    def __init__(self, Proxy proxy, uint32_t peer):
+        """The peer is 10.0.0.`peer`."""
+        self._proxy = proxy
+        self._board = proxy.engine.board
+        self._socket.peer[1] = 0xFFFF0000ULL | (10ULL | <uint64_t>peer << 24) << 32
+        self._socket.segment_bytes = SEGMENT_BYTES
+
+    cdef int open(self, Connection connection, int64_t now_ns) except -1:
+        self._read(connection, now_ns)
+        warp_on_open(&self._flow, &self._socket, self._board)
+        self._write(connection)
+        return 0
+
+    cdef int wake(self, Connection connection, int64_t now_ns) except -1:
+        self._read(connection, now_ns)
+        warp_on_wake(&self._flow, &self._socket, self._board)
+        self._write(connection)
+        return 0
+
+    cdef int ack(self, Connection connection, int64_t now_ns) except -1:
+        cdef Proxy proxy = self._proxy
+        self._read(connection, now_ns)
+        if connection.rtt_ns >= 0:
+            warp_on_rtt(&self._flow, connection.rtt_ns // 1000)
+        if (
+            warp_on_ack(&self._flow, &self._socket, self._board)
+            and proxy._waiting_count < MOST_WAITING
+        ):
+            if not proxy._waiting_count:
+                proxy._read_at_ns = now_ns + READ_AFTER_NS
+            warp_write_report(
+                &self._flow, &self._socket, self._board, &proxy._waiting[proxy._waiting_count]
+            )
+            proxy._waiting_count += 1
+        self._write(connection)
+        return 0
+
+    cdef void _read(self, Connection connection, int64_t now_ns) noexcept:
+        cdef warp_socket *socket = &self._socket
+        socket.now_us = CLOCK_START + now_ns // 1000
+        socket.totals.sent_bytes = connection.sent * SEGMENT_BYTES
+        socket.totals.delivered_bytes = connection.delivered * SEGMENT_BYTES
+        socket.totals.lost_packets = connection.lost
+        socket.totals.duplicate_packets = connection.duplicates
+        socket.totals.marked_packets = connection.marked
+        socket.totals.retransmitted_packets = connection.retransmitted
+        socket.in_flight_packets = connection.in_flight
+        socket.in_flight_bytes = connection.in_flight * SEGMENT_BYTES
+        socket.srtt_us = connection.srtt_ns // 1000
+        socket.window_packets = <uint32_t>connection.window_packets
+        socket.flags = (
+            WARP_TIMED_OUT * connection.timed_out
+            | WARP_REORDERED * connection.reordered
+            | WARP_NEAR * (connection.min_rtt_ns < WARP_NEAR_RTT_US * 1000)
+            | WARP_WINDOW_LIMITED * (connection.in_flight * 17 // 16 + 4 >= socket.window_packets)
+        )
+        if connection.has_data():
+            socket.flags |= WARP_RECEIVER_LIMITED if connection.peer_is_full() else WARP_HUNGRY
+
+    cdef void _write(self, Connection connection) noexcept:
+        connection.window_packets = self._socket.window_packets
+        connection.rate = 0 if self._socket.rate == WARP_UNPACED else self._socket.rate

@@ -1,0 +1,77 @@
+from libc.stdint cimport uint64_t
+
+from warpproxy.congestion._classifier cimport Classifier
+from warpproxy.congestion._loss cimport LossMeter
+from warpproxy.congestion._startup cimport Startup
+from warpproxy.congestion._timeline cimport Bin, Timeline, Totals
+from warpproxy.congestion._window cimport WindowLaw
+
+
+cdef enum State:
+    STARTUP
+    CRUISE
+    PROBE
+    DRAIN
+    RIDE
+    COMPETE
+
+
+cdef enum Cause:
+    OUR_PROBE
+    FULL_START
+    QUEUE
+    LOSS
+
+
+cdef class Controller:
+    cdef Timeline _timeline
+    cdef Classifier _classifier
+    cdef LossMeter _loss
+    cdef Startup _startup
+    cdef WindowLaw _window_law
+    cdef uint64_t _random
+    cdef double _now_s, _entered_s, _calm_from_s, _next_probe_s
+    cdef Totals _entered_totals
+    cdef double _cruise_gain, _loss_caution
+    # Probing
+    cdef int _probe_step
+    cdef double _probe_s, _pulse_end_s, _reference_s, _reference_error_s
+    # Draining
+    cdef Cause _cause
+    cdef int _failed_drains
+    cdef double _capacity_before, _trusted_capacity, _onset_s
+    cdef double _drain_end_s, _level_before_s, _least_drain_s
+    cdef int _evidence_bins
+    cdef double _collapses, _collapsed_s
+    cdef bint _collapsed
+
+    cdef State state
+    cdef double capacity         # bytes a second that we can send without building a queue
+    cdef double max_rate         # the operator's
+    # The orders: pace at pulse_rate until pulse_until_s and at rate after it, within the window.
+    cdef double rate, pulse_rate, pulse_until_s, window_bytes
+
+    cdef void begin(self, double now_s, double rate) noexcept
+    cdef void resume(self, double now_s) noexcept
+    cdef void step(self) noexcept
+    cdef void observe(self) noexcept
+    cdef double margin_s(self) noexcept
+    cdef double _round_s(self) noexcept
+    cdef void _enter(self, State state) noexcept
+    cdef void _start(self) noexcept
+    cdef void _begin_cruise(self) noexcept
+    cdef void _cruise(self) noexcept
+    cdef void _begin_probe(self, int step, int reference_bins) noexcept
+    cdef void _probe(self) noexcept
+    cdef double _built_s(self, Bin *seen) noexcept
+    cdef bint _answer_congestion(self, double own_queue_s) noexcept
+    cdef void _begin_drain(self, Cause cause) noexcept
+    cdef void _drain(self) noexcept
+    cdef void _measure_capacity(self) noexcept
+    cdef void _plan_drain(self) noexcept
+    cdef void _judge_drain(self, double level_s) noexcept
+    cdef void _watch_for_collapse(self) noexcept
+    cdef bint _was_false_alarm(self) noexcept
+    cdef void _begin_window_law(self, State state) noexcept
+    cdef void _follow_window_law(self) noexcept
+    cdef void _finish_orders(self) noexcept

@@ -1,0 +1,90 @@
+"""Finds a first capacity: send well above the best delivery rate, until that stops growing.
+
+Neither delay nor loss ends the search by itself, since nothing is known yet of the link's own.
+"""
+
+cimport cython
+
+from warpproxy.congestion._classifier cimport Classifier
+from warpproxy.congestion._loss cimport LossMeter
+from warpproxy.congestion._protocol cimport WARP_HUNGRY
+from warpproxy.congestion._timeline cimport Bin, Timeline
+
+# Delivery doubles each round until the link is full. Less than this is no growth.
+cdef double GROWTH = 1.25
+# Loss above this part of a round means that the buffer overflows.
+cdef double HEAVY_LOSS = 0.2
+
+
+@cython.final
+cdef class Startup:
+    def __init__(self, Timeline timeline, Classifier classifier, LossMeter loss):
+        self._timeline = timeline
+        self._classifier = classifier
+        self._loss = loss
+
+    cdef void begin(self, double now_s, double rate) noexcept:
+        self.best_rate = self._grown_rate = rate
+        self._grown_at_s = now_s
+        self._flat_rounds = 0
+        self._begin_round(now_s)
+
+    cdef bint link_is_full(self) noexcept:
+        """Take in the newest bin."""
+        cdef Timeline timeline = self._timeline
+        cdef Classifier classifier = self._classifier
+        cdef Bin *newest = timeline.back(0)
+        self._sample()
+        self._round_held_back |= not timeline.flags & WARP_HUNGRY
+        if self.best_rate >= GROWTH * self._grown_rate:
+            self._grown_rate, self._grown_at_s = self.best_rate, newest.end_s
+            self._flat_rounds = 0
+            self._begin_round(newest.end_s)
+        if (
+            newest.end_s - self._round_start_s
+            < classifier.base_s + min(classifier.queue_s, classifier.base_s / 2)
+            + classifier.jitter_peak_s + 4 * timeline.segment_bytes / self.best_rate
+        ):
+            return False
+
+        cdef double delivered_bytes = (
+            timeline.totals.delivered_bytes - self._round_totals.delivered_bytes
+        )
+        cdef bint overflowing = self._loss.marked or (
+            self._loss.excess_bytes(&self._round_totals)
+            > HEAVY_LOSS * delivered_bytes + self._loss.doubt_packets() * timeline.segment_bytes
+        )
+        cdef bint strained = overflowing or classifier.sure_queue_s > classifier.base_s / 2
+        # A sender with too little data proves nothing, unless the link showed the strain.
+        if not self._round_held_back or strained and self._round_best_rate > 0.7 * self.best_rate:
+            self._flat_rounds += 1
+        self._begin_round(newest.end_s)
+        return self._flat_rounds >= (2 if strained else 4)
+
+    cdef double capacity(self) noexcept:
+        """The best rate was a short sample and may be lucky. The plateau is a long one."""
+        cdef int age = self._timeline.age_at(self._grown_at_s)
+        if self._timeline.starved_share(age) > 0.1 or age < 2:
+            return self.best_rate
+        return max(self._timeline.delivery_rate(age), self.best_rate / 2)
+
+    cdef void _sample(self) noexcept:
+        cdef Timeline timeline = self._timeline
+        cdef Bin *newest = timeline.back(0)
+        cdef double span_s = max(
+            self._classifier.base_s / 2,
+            min(self._classifier.jitter_peak_s, self._classifier.mean_rtt_s),
+            0.002,
+        )
+        cdef Bin *first = timeline.back(timeline.age_at(newest.end_s - span_s))
+        # ACKs can come in a heap, but the link cannot have carried data faster than we sent it.
+        span_s = max(span_s, newest.end_s - first.end_s, newest.sent_at_s - first.sent_at_s)
+        cdef double rate = (newest.totals.delivered_bytes - first.totals.delivered_bytes) / span_s
+        self._round_best_rate = max(self._round_best_rate, rate)
+        self.best_rate = max(self.best_rate, rate)
+
+    cdef void _begin_round(self, double now_s) noexcept:
+        self._round_start_s = now_s
+        self._round_totals = self._timeline.totals
+        self._round_best_rate = 0
+        self._round_held_back = False

@@ -1,0 +1,232 @@
+"""Two laws for paths on which no rate is right for long. In both, ACKs clock out a window.
+
+RIDE    The capacity itself jumps about, as on a radio link. Only a queue lets us use what comes
+        without warning, so we keep a cushion, just large enough that it seldom runs dry.
+COMPETE Someone else keeps a queue, and backing off would only hand them the link. A pause of T
+        lowers the RTT by T times our share, so we can measure that share. We steer it to a half,
+        and give way on loss as the other flows do.
+
+Every few seconds we take our own bytes out of the queue, at a time set by the wall clock so that
+all proxies do it together. A queue that stays is someone else's.
+"""
+
+cimport cython
+from libc.math cimport INFINITY, exp, fabs, floor
+
+from warpproxy.congestion._classifier cimport Classifier
+from warpproxy.congestion._loss cimport LossMeter
+from warpproxy.congestion._protocol cimport WARP_HUNGRY, WARP_TIMED_OUT
+from warpproxy.congestion._timeline cimport Bin, Timeline, clamp
+
+cdef double RATE_MEMORY_S = 0.3
+cdef double LONGEST_CUSHION_S = 0.15
+# The cushion grows while it is dry and shrinks while it is not: it is dry for 2% of the time.
+cdef double CUSHION_GROWTH_PER_S = 5
+cdef double CUSHION_DECAY_PER_S = 0.1
+# Delivery within this of itself, for long enough, is a capacity that can be paced to.
+cdef double STEADY_WITHIN = 0.05
+cdef double FIRST_PATIENCE_S = 1
+cdef double LONGEST_PATIENCE_S = 30
+
+cdef double FAIR_SHARE = 0.5
+cdef double ALONE_ABOVE = 0.85
+# The part of the way to a fair share that one round trip goes.
+cdef double SHARE_GAIN = 0.06
+cdef double BACK_OFF = 0.85
+# A flow that heeds loss cannot hold a link that loses this much, so the rival does not heed it.
+cdef double HEEDLESS_LOSS = 0.002
+cdef double ASIDE_EVERY_S = 4
+
+
+@cython.final
+cdef class WindowLaw:
+    def __init__(self, Timeline timeline, Classifier classifier, LossMeter loss):
+        self._timeline = timeline
+        self._classifier = classifier
+        self._loss = loss
+        self._patience_s = FIRST_PATIENCE_S
+
+    cdef void begin(self, double rate, bint competing, double margin_s) noexcept:
+        self._now_s = self._timeline.back(0).end_s
+        self._began_s = self._steady_since_s = self._rate_checked_s = self._now_s
+        self._seen_empty_s = self._now_s
+        self._aside_until_s = self._next_aside_s = self.pulse_until_s = 0
+        self._cushion_s = max(self._cushion_s, self._classifier.base_s)
+        self.delivery_rate = rate
+        self.competing, self.unsteady = False, not competing
+        if competing:
+            self._begin_competing()
+        self.step(margin_s)
+
+    cdef bint step(self, double margin_s) noexcept:
+        """Take in the newest bin. False when pacing would do better again."""
+        cdef Timeline timeline = self._timeline
+        cdef Classifier classifier = self._classifier
+        cdef Bin *newest = timeline.back(0)
+        self._elapsed_s = min(newest.end_s - self._now_s, classifier.mean_rtt_s)
+        self._now_s, self._margin_s = newest.end_s, margin_s
+        if newest.rtt_s < classifier.base_s + margin_s / 2 + classifier.window_error_s:
+            self._seen_empty_s = self._now_s
+        if self._aside_until_s:
+            return self._step_aside()
+
+        cdef int age = timeline.age_at(self._now_s - classifier.mean_rtt_s)
+        cdef double rate = timeline.delivery_rate(age)
+        cdef double memory_s = classifier.mean_rtt_s if self.competing else RATE_MEMORY_S
+        if age and (rate > self.delivery_rate or timeline.starved_share(age) < 0.1):
+            self.delivery_rate += (rate - self.delivery_rate) * (1 - exp(-self._elapsed_s / memory_s))
+        cdef bint needed = self._compete() if self.competing else self._ride()
+
+        cdef double period_s = ASIDE_EVERY_S * (4 if classifier.base_s > 0.2 else 1)
+        if self._now_s >= self._next_aside_s:
+            if self._next_aside_s and self._now_s - self._seen_empty_s > period_s / 4:
+                self._aside_from_s = self._now_s
+                self._aside_until_s = self._now_s + classifier.mean_rtt_s + classifier.base_s / 2
+                self._aside_bytes = self.window_bytes
+                self.window_bytes = 0.9 * self.delivery_rate * classifier.base_s
+            self._next_aside_s = -self.wall_clock_offset_s + period_s * (
+                floor((self._now_s + self.wall_clock_offset_s) / period_s) + 1
+            )
+        return needed
+
+    cdef bint _step_aside(self) noexcept:
+        cdef Classifier classifier = self._classifier
+        self._loss.forgive()
+        if self._now_s >= self._aside_until_s:
+            self.window_bytes = self._aside_bytes
+        cdef bint emptied = self._seen_empty_s > self._aside_from_s
+        if not emptied and self._timeline.back(0).sent_at_s < self._aside_until_s + classifier.base_s / 4:
+            return True
+        self._aside_until_s = self._dip_until_s = 0
+        self._steady_rate = 0
+        if self.competing:
+            return not emptied
+        if self._now_s - self._seen_empty_s > 1.25 * ASIDE_EVERY_S:
+            self._begin_competing()
+        return True
+
+    cdef bint _ride(self) noexcept:
+        cdef Classifier classifier = self._classifier
+        cdef Bin *newest = self._timeline.back(0)
+        cdef double change_per_s = -CUSHION_DECAY_PER_S
+        if self._timeline.flags & WARP_HUNGRY and (
+            newest.rtt_s < classifier.base_s + self._margin_s
+        ):
+            change_per_s = CUSHION_GROWTH_PER_S
+        self._cushion_s *= exp(change_per_s * self._elapsed_s)
+        if self._loss.alarmed or self._loss.marked:
+            if newest.sent_at_s > self._backed_off_s:
+                self._backed_off_s = self._now_s
+                self._cushion_s = BACK_OFF * (self._cushion_s + classifier.base_s) - classifier.base_s
+            self._loss.forgive()
+        self._cushion_s = clamp(
+            self._cushion_s, self._margin_s, max(LONGEST_CUSHION_S, classifier.base_s)
+        )
+        self.window_bytes = self.delivery_rate * (classifier.base_s + self._cushion_s)
+        self.rate = max(2 * self.delivery_rate, 0)
+        if not self._is_steady():
+            return True
+        self._patience_s = min(4 * self._patience_s, LONGEST_PATIENCE_S)
+        return False
+
+    cdef bint _is_steady(self) noexcept:
+        cdef Classifier classifier = self._classifier
+        cdef double span_s = max(RATE_MEMORY_S, 2 * classifier.mean_rtt_s)
+        if self._now_s - self._rate_checked_s < span_s:
+            return False
+        cdef double rate = self._timeline.delivery_rate(self._timeline.age_at(self._rate_checked_s))
+        cdef double tolerance = STEADY_WITHIN + min(4 * classifier.window_error_s / span_s, STEADY_WITHIN)
+        self._rate_checked_s = self._now_s
+        if self._steady_rate and fabs(rate - self._steady_rate) > tolerance * rate:
+            self._steady_since_s = self._now_s
+        self._steady_rate = rate
+        return self._now_s - self._steady_since_s > max(self._patience_s, 2.5 * span_s)
+
+    cdef void _begin_competing(self) noexcept:
+        self.competing = True
+        self._compete_bytes = self.delivery_rate * self._timeline.back(0).rtt_s
+        self._dip_until_s = self._dips = self._lost_bytes = self._carried_bytes = 0
+        self._seconds_per_byte = FAIR_SHARE / self.delivery_rate
+        self._seen = self._timeline.totals
+
+    cdef bint _compete(self) noexcept:
+        cdef Timeline timeline = self._timeline
+        cdef Classifier classifier = self._classifier
+        cdef Bin *newest = timeline.back(0)
+        cdef double rtt_s = classifier.mean_rtt_s
+        self._measure_share()
+        cdef double share = self.delivery_rate * self._seconds_per_byte
+        cdef double lost_bytes = self._loss.excess_bytes(&self._seen)
+        cdef double kept = exp(-self._elapsed_s / (32 * rtt_s))
+        if timeline.flags & WARP_TIMED_OUT:
+            lost_bytes = 0
+        self._lost_bytes = self._lost_bytes * kept + lost_bytes
+        self._carried_bytes = (
+            self._carried_bytes * kept + timeline.totals.delivered_bytes - self._seen.delivered_bytes
+        )
+        self._seen = timeline.totals
+        cdef double loss_ratio = self._lost_bytes / max(self._carried_bytes, 1)
+        cdef bint doubtless = self._loss.alarmed or not self._loss.doubt_packets()
+        if self._loss.marked or lost_bytes and doubtless and not (
+            HEEDLESS_LOSS < loss_ratio < self._loss.tolerated_ratio / 2
+        ):
+            if newest.sent_at_s > self._backed_off_s:
+                self._backed_off_s = self._now_s
+                self._compete_bytes *= BACK_OFF
+            self._loss.forgive()
+        if share > FAIR_SHARE or timeline.flags & WARP_HUNGRY:
+            self._compete_bytes *= exp(
+                SHARE_GAIN * (1 - share / FAIR_SHARE) * 2 * self._elapsed_s / rtt_s
+            )
+        self._compete_bytes = clamp(
+            self._compete_bytes,
+            4 * timeline.segment_bytes,
+            2 * self.delivery_rate * (rtt_s + classifier.jitter_peak_s),
+        )
+        self.window_bytes = self._compete_bytes
+        self.rate = 1.25 * max(self.delivery_rate, self._compete_bytes / newest.rtt_s)
+        if self._dips >= 4 and share > ALONE_ABOVE:
+            return False
+        # The queue has been gone for two round trips.
+        cdef int age = timeline.age_at(self._now_s - 2 * rtt_s)
+        cdef double empty_s = classifier.base_s + self._margin_s + classifier.jitter_s / 2
+        while age >= 0 and timeline.back(age).rtt_s < empty_s:
+            age -= 1
+        return age >= 0
+
+    cdef void _measure_share(self) noexcept:
+        """Pause for a moment, and see how far the RTT falls for each byte held back."""
+        cdef Timeline timeline = self._timeline
+        cdef Classifier classifier = self._classifier
+        cdef double rtt_s = classifier.mean_rtt_s
+        if not self._dip_until_s or (
+            not self._dip_from_s and self._now_s > self._dip_until_s + 2.7 * rtt_s
+        ):
+            if timeline.flags & WARP_HUNGRY:
+                self._dip_from_s = self._now_s
+                self._dip_until_s = self.pulse_until_s = self._now_s + clamp(
+                    classifier.queue_s, rtt_s / 6, rtt_s / 3
+                )
+                self.pulse_rate = self.delivery_rate / 4
+            return
+        cdef Bin *after = timeline.back(0)
+        if not self._dip_from_s or after.sent_at_s < self._dip_until_s:
+            return
+        cdef int age = 1
+        while age < timeline.depth - 1 and timeline.back(age).sent_at_s > self._dip_from_s:
+            age += 1
+        self._dip_from_s = 0
+        if age >= timeline.depth:
+            return
+        cdef Bin *before = timeline.back(age)
+        after = timeline.back(timeline.lowest(0, min(1, age - 1)))
+        cdef double held_bytes = self.delivery_rate * (after.sent_at_s - before.sent_at_s) - (
+            after.sent_before_bytes - before.sent_before_bytes
+        )
+        if held_bytes < self.delivery_rate * rtt_s / 20:
+            return
+        self._dips += 1
+        self._seconds_per_byte += (
+            clamp((before.rtt_s - after.rtt_s) / held_bytes, -0.25 / self.delivery_rate, 1.5 / self.delivery_rate)
+            - self._seconds_per_byte
+        ) / min(self._dips + 1, 12)

@@ -20,7 +20,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH):/usr/sbin:/sbin:$(CURDIR)/.tools/bin
 export PATH := $(PATH):$(UNPACKED)/usr/sbin:$(UNPACKED)/usr/bin:$(UNPACKED)/sbin:$(UNPACKED)/bin
 export LD_LIBRARY_PATH := $(UNPACKED)/usr/lib/$(MULTIARCH):$(UNPACKED)/lib/$(MULTIARCH)$(if $(LD_LIBRARY_PATH),:$(LD_LIBRARY_PATH))
 
-.PHONY: demo test lint clean
+.PHONY: demo test sanitize lint clean
 
 demo:
 	@$(PYTHON) scripts/bootstrap.py $(DEMO_PACKAGES)
@@ -30,6 +30,11 @@ test:
 	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) --optional $(TEST_PACKAGES) \
 		--unpack $(TEST_UNPACKED)
 	.venv/bin/pytest -ra $(ARGS)
+
+# The tests of the Cython modules, under AddressSanitizer and UndefinedBehaviorSanitizer.
+sanitize:
+	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) --optional curl iperf3
+	scripts/sanitize $(ARGS)
 
 lint:
 	@$(PYTHON) scripts/bootstrap.py --dev

@@ -10,7 +10,7 @@ from warpproxy.config import Config, ConfigSources
 from warpproxy.congestion import CongestionControl
 from warpproxy.errors import WarpproxyError
 from warpproxy.handover import Predecessor
-from warpproxy.lifecycle import Lifecycle, path_limits
+from warpproxy.lifecycle import Lifecycle, hold_signals, path_limits
 from warpproxy.proxy.forward import Forwarder
 from warpproxy.proxy.timestamps import TimestampStripper
 from warpproxy.proxy.transparent import Transparent
@@ -29,6 +29,7 @@ def run(sources: ConfigSources, take_over_pid: int | None = None) -> None:
     """Serve until told to stop, in place of the process `take_over_pid` if there is one."""
     config = _load(sources)
     logs.configure(config)
+    hold_signals()
     with contextlib.ExitStack() as stack:
         release_log = stack.enter_context(logs.held_until_ready())
         lifecycle = Lifecycle(lambda: _load(sources), on_ready=release_log)

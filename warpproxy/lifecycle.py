@@ -21,6 +21,12 @@ log = logging.getLogger(__name__)
 
 LOG_FAILURES_EVERY_S = 0.5
 POLL_EVERY_S = 0.02
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2)
+
+
+def hold_signals() -> None:
+    """Outside the event loop, a signal would end the process with kernel state left behind."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
 
 
 class Lifecycle:
@@ -46,6 +52,7 @@ class Lifecycle:
         self._runtime, self._components = runtime, components
         self._handle_signals()
         async with contextlib.AsyncExitStack() as stack:
+            stack.callback(hold_signals)
             stack.push_async_callback(self._cancel_tasks)
             async with self._changing:
                 try:
@@ -79,6 +86,7 @@ class Lifecycle:
         loop.add_signal_handler(signal.SIGINT, self._on_stop_signal)
         loop.add_signal_handler(signal.SIGHUP, lambda: self._spawn(self._reload()))
         loop.add_signal_handler(signal.SIGUSR2, lambda: self._spawn(self._upgrade()))
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
 
     def _on_stop_signal(self) -> None:
         (self._stop_now if self._stop_requested.is_set() else self._stop_requested).set()

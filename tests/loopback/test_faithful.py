@@ -13,6 +13,7 @@ from support import wait_until
 from support.wires import (
     PUMPS,
     TIMEOUT_S,
+    captured_wire,
     direct_wire,
     fill,
     forward_wire,
@@ -32,6 +33,9 @@ WIRES = {
     "splice": forward_wire,
     "copy": lambda: forward_wire(env=PUMPS["copy"]),
     "name": lambda: forward_wire(target_host="localhost"),
+    "gateway": lambda: captured_wire("gateway"),
+    "sidecar copy": lambda: captured_wire("outbound", PUMPS["copy"]),
+    "inbound sidecar": lambda: captured_wire("inbound"),
 }
 
 

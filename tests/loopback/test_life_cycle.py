@@ -147,6 +147,14 @@ def test_a_mistake_gives_one_line(arguments, status, words):
     assert words in line
 
 
+def test_a_forward_to_the_machines_own_address_is_a_loop(new_namespace):
+    namespace = new_namespace()
+    namespace.ip("address add 10.9.0.1/32 dev lo")
+    with namespace.entered():
+        done = run_script("warpproxy", "run", "--forward", "0.0.0.0:80=10.9.0.1:80")
+    assert "leads back to this proxy" in done.stderr
+
+
 def test_a_missing_privilege_gives_one_line(own_namespace):
     require_programs("setpriv")
     command = ["setpriv", "--bounding-set=-all", installed_script("warpproxy"), "run"]

@@ -10,6 +10,7 @@ import threading
 from concurrent.futures import Future
 
 from support import free_port
+from support.capture import Network
 from warpbench.namespaces import Namespace
 from warpbench.proxy_process import ProxyProcess
 
@@ -83,6 +84,26 @@ def forward_wire(*arguments, env=None, target_host="127.0.0.1"):
             finally:
                 wire.reset_all()
                 print(wire.proxy.log)
+
+
+@contextlib.contextmanager
+def captured_wire(place, env=None):
+    """Through a gateway, or a sidecar: see support.capture.PLACES."""
+    with contextlib.ExitStack() as stack:
+
+        def start_proxy(*arguments, namespace):
+            proxy = stack.enter_context(ProxyProcess(namespace, arguments, env))
+            stack.callback(lambda: print(proxy.log))
+            proxy.wait_ready(30)
+            return proxy
+
+        network = Network(lambda: stack.enter_context(Namespace()), start_proxy)
+        listener = stack.enter_context(network).listen()
+        wire = Wire(listener, listener.getsockname(), network.client, network.start(place))
+        stack.callback(wire.reset_all)
+        yield wire
+        assert wire.metric("warpproxy_flows_opened_total") > 0
+        assert "Traceback" not in wire.proxy.log
 
 
 def reset(sock):

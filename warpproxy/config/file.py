@@ -1,7 +1,9 @@
 """Reads a TOML config as editors really save it."""
 
 import codecs
+import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,9 @@ def read_file(path: Path) -> dict[str, Any]:
         raise WarpproxyError(f"{path}: line {line} is not UTF-8: save the file as UTF-8") from None
     except RecursionError:
         raise WarpproxyError(f"{path} is nested too deeply to be a config") from None
+    except tomllib.TOMLDecodeError as error:
+        hint = _hint(_decode(raw), str(error))
+        raise WarpproxyError(f"{path} is not valid TOML: {error}{hint}") from None
     except ValueError as error:
         raise WarpproxyError(f"{path} is not valid TOML: {error}") from None
     version = table.get("version", FORMAT_VERSION)
@@ -44,6 +49,17 @@ def _decode(raw: bytes) -> str:
     if "\0" in text:
         raise ValueError("it holds NUL bytes, so save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _hint(text: str, error: str) -> str:
+    """Names what pasting from a page brings along. The line is not quoted: it may hold a token."""
+    place = re.search(r"at line (\d+), column (\d+)", error)
+    rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :] if place else ""
+    if rest.startswith("```"):
+        return ": remove the Markdown fence"
+    if not rest[:1].isascii():
+        return f": replace the {unicodedata.name(rest[0], 'character').lower()} with plain ASCII"
+    return ""
 
 
 def _canonical(value: Any) -> Any:

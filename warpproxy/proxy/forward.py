@@ -1,5 +1,6 @@
 """--forward: listeners that relay to a fixed target."""
 
+import contextlib
 import logging
 import socket
 
@@ -114,6 +115,15 @@ def _reaches(target: Address, listen: Address) -> bool:
         return target == listen
     if dialled.version != bound.version:
         return False
-    if dialled.is_unspecified or bound.is_unspecified:
-        return dialled.is_loopback or bound.is_loopback or dialled == bound
-    return dialled == bound
+    if bound.is_unspecified:
+        return dialled.is_loopback or dialled.is_unspecified or _is_own_address(str(dialled))
+    return dialled == bound or (dialled.is_unspecified and bound.is_loopback)
+
+
+def _is_own_address(host: str) -> bool:
+    """Connecting a UDP socket sends nothing, and shows the source address of the route."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 9))
+        return bool(probe.getsockname()[0] == host)
+    return False

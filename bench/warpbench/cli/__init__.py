@@ -13,6 +13,7 @@ COMMANDS = {
     "run": "warpbench.cli.run",
     "report": "warpbench.cli.report",
     "relay": "warpbench.relaybench.cli",
+    "soak": "warpbench.relaybench.soak",
     "training": "warpbench.training.cli",
     "deployments": "warpbench.deployments.cli",
 }

@@ -1,6 +1,8 @@
 """What a process and its children use, from /proc."""
 
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -47,3 +49,13 @@ def rss_bytes(pid: int) -> int:
 
 def descriptors(pid: int) -> int:
     return sum(len(os.listdir(member / "fd")) for member in _family(pid))
+
+
+def bpf_map_bytes(pid: int) -> int:
+    """The kernel's memory for the maps that the process holds."""
+    total = 0
+    for info in Path(f"/proc/{pid}/fdinfo").iterdir():
+        with suppress(OSError):
+            if found := re.search(r"^map_type:.*^memlock:\s+(\d+)", info.read_text(), re.M | re.S):
+                total += int(found[1])
+    return total

@@ -16,6 +16,7 @@ from prometheus_client import generate_latest
 from warpproxy.admin.api import Api
 from warpproxy.admin.link import HUNG, ProxyLink
 from warpproxy.admin.metrics import build_registry
+from warpproxy.admin.recorder import Recordings
 from warpproxy.errors import WarpproxyError
 
 log = logging.getLogger(__name__)
@@ -41,14 +42,17 @@ _ASSETS = {
 
 
 async def serve(link: ProxyLink, listener: socket.socket, stop_request: Future[None]) -> None:
-    runner = web.AppRunner(_application(link), access_log=None, logger=log, shutdown_timeout=0.5)
+    recordings = Recordings(link)
+    runner = web.AppRunner(
+        _application(link, recordings), access_log=None, logger=log, shutdown_timeout=0.5
+    )
     await runner.setup()
     http = runner.server
     assert http is not None
 
     def new_connection() -> web.RequestHandler:
         # The oldest makes way, so idle clients can neither use up descriptors nor lock out a probe.
-        others = [c for c in http.connections if c.transport]
+        others = [c for c in http.connections if c.transport and c not in recordings.connections]
         if len(others) >= MAX_CONNECTIONS:
             others[0].force_close()
         return http()
@@ -58,10 +62,11 @@ async def serve(link: ProxyLink, listener: socket.socket, stop_request: Future[N
         await asyncio.wrap_future(stop_request)
     finally:
         server.close()
+        recordings.finish()
         await runner.cleanup()
 
 
-def _application(link: ProxyLink) -> web.Application:
+def _application(link: ProxyLink, recordings: Recordings) -> web.Application:
     registry = build_registry(link)
 
     async def healthz(request: web.Request) -> web.Response:
@@ -85,6 +90,9 @@ def _application(link: ProxyLink) -> web.Application:
             web.get("/api/v1/flows", api.flows),
             web.get("/api/v1/paths", api.paths),
             web.get("/api/v1/paths/{id:[0-9]{1,18}}/history", api.history),
+            web.get(
+                "/api/v1/paths/{id:[0-9]{1,18}}/recording", recordings.stream, allow_head=False
+            ),
             web.route("*", "/api/v1/{action}", api.act),
             *(web.get(route, _asset(*asset)) for route, asset in _ASSETS.items()),
         ]

@@ -15,6 +15,8 @@ COMMANDS = [
     "cleanup",
     "top",
     "explain",
+    "record",
+    "replay",
 ]
 
 

@@ -123,11 +123,13 @@ class Network(ExitStack):
     def host_of(self, place):
         return {"gateway": self.site, "outbound": self.client, "inbound": self.server}[place]
 
-    def start(self, place, *arguments, **options):
+    def start(self, place, *arguments, env=None, wait=True):
         mode = ["--gateway", "lan0"] if place == "gateway" else ["--sidecar"]
-        return self._start_proxy(
-            *mode, "--drain-timeout", "0", *arguments, namespace=self.host_of(place), **options
-        )
+        arguments = (*mode, "--drain-timeout", "0", *arguments)
+        proxy = self._start_proxy(*arguments, namespace=self.host_of(place), env=env, wait=False)
+        if wait:
+            proxy.wait_ready()  # Long enough for an emulated guest.
+        return proxy
 
     def socket(self, namespace, host):
         sock = self.enter_context(namespace.socket(family_of(host)))

@@ -46,9 +46,10 @@ import http.server, socketserver
 socketserver.TCPServer(("", 80), http.server.SimpleHTTPRequestHandler).serve_forever()' 2>/dev/null &
 server=$!
 
+python3 "$(dirname "$0")/../deploy/podman/seccomp.py" >"$scratch/seccomp.json"
 # shellcheck disable=SC2086
 $podman run --detach --name "$app" --network "ns:/run/netns/$app" --read-only \
-    --security-opt no-new-privileges --cap-drop ALL \
+    --security-opt no-new-privileges --security-opt "seccomp=$scratch/seccomp.json" --cap-drop ALL \
     --cap-add NET_ADMIN --cap-add NET_RAW --cap-add BPF --cap-add PERFMON \
     ${PODMAN_ARGS:-} "$image" >/dev/null
 for _ in $(seq 100); do

@@ -188,9 +188,8 @@ def test_routing_rules_that_are_removed_or_overtaken_come_back(network):
 )
 def test_a_failed_start_says_why_and_leaves_nothing(network, arguments, dropped, cause):
     before = kernel_state(network.site)
-    quiet = ["--admin", "off", "--log-level", "error", "--congestion", "cubic"]
     prefix = without_capabilities(dropped) if dropped else ()
-    done = run_in(network.site, "run", *arguments.split(), *quiet, before=prefix)
+    done = run_in(network.site, "run", *arguments.split(), before=prefix)
     assert done.returncode == 1
     (line,) = done.stderr.splitlines()
     assert cause in line

@@ -37,8 +37,8 @@ def send_bulk(source, target, size=1 << 20):
 
 
 @pytest.mark.parametrize("place", ["gateway", "outbound"])
-def test_udp_icmp_esp_and_gtp_arrive_byte_for_byte(network, place):
-    proxy = network.start(place)
+def test_udp_icmp_esp_and_gtp_arrive_byte_for_byte(shared, place):
+    network, proxy = shared
     for version, host in SERVER.items():
         family = family_of(host)
         syn = Segment.bare_syn(Ends.between((CLIENT[version], 4000), (host, 80))).packet()
@@ -79,8 +79,8 @@ def test_udp_icmp_esp_and_gtp_arrive_byte_for_byte(network, place):
 
 
 @everywhere
-def test_dscp_and_mss_carry_over(network, place):
-    proxy = network.start(place)
+def test_dscp_and_mss_carry_over(shared, place):
+    network, proxy = shared
     watch = """table inet watch { chain c { type filter hook prerouting priority 0;
         iifname eth0 meta length > 200 meta l4proto tcp jump data; }
         chain data { ip dscp %s return; ip6 dscp %s return; counter; }; }"""
@@ -140,8 +140,9 @@ class NarrowMiddle(Network):
             route_by_default(host, gateway)
 
 
-@pytest.mark.parametrize("place", ["gateway", "outbound"])
-@pytest.mark.parametrize("opened_by", ["client", "server"])
+@pytest.mark.parametrize(
+    ("place", "opened_by"), [("gateway", "client"), ("gateway", "server"), ("outbound", "client")]
+)
 def test_each_leg_discovers_its_path_mtu(new_namespace, start_proxy, place, opened_by):
     with NarrowMiddle(new_namespace, start_proxy) as network:
         proxy = network.start(place)

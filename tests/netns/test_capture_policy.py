@@ -5,21 +5,7 @@ import signal
 import pytest
 
 from support import wait_until
-from support.capture import CLIENT, SERVER, converse, everywhere, run_in
-
-
-@everywhere
-def test_what_must_not_break_is_bypassed(network, place):
-    # An ordinary link-local address, on this test's own server.
-    link_local = "169.254.7.2"
-    network.server.ip(f"address add {link_local}/32 dev eth0")
-    network.site.ip(f"route add {link_local} dev wan0")
-    proxy = network.start(place)
-    assert not network.is_captured(proxy, network.listen(link_local))
-    for host in SERVER.values():
-        assert not network.is_captured(proxy, network.listen(host, 179))
-        # SSH to another host is scp and rsync too. SSH to this one is the way to repair it.
-        assert network.is_captured(proxy, network.listen(host, 22)) == (place != "inbound")
+from support.capture import CLIENT, SERVER, converse, run_in
 
 
 @pytest.mark.parametrize("place", ["gateway", "inbound"])

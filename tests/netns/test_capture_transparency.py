@@ -35,8 +35,8 @@ def has_timestamps(sock):
 
 
 @everywhere
-def test_a_connection_looks_direct(network, place):
-    proxy = network.start(place)
+def test_a_connection_looks_direct(shared, place):
+    network, proxy = shared
     for version in VERSIONS:
         client, server = network.connect(network.listen(SERVER[version]))
         server.sendall(b"220 the server speaks first\r\n")
@@ -60,7 +60,8 @@ def test_a_connection_looks_direct(network, place):
 
 
 @everywhere
-def test_refused_and_unreachable_stay_so(network, place):
+def test_refused_and_unreachable_stay_so(shared, place):
+    network, proxy = shared
     rejecting = """table inet firewall { chain in { type filter hook input priority 0;
         tcp dport 2 iif != lo reject with icmpx host-unreachable
         tcp dport 3 iif != lo reject with icmpx admin-prohibited; }; }"""
@@ -70,23 +71,19 @@ def test_refused_and_unreachable_stay_so(network, place):
     def error(host, port):
         return network.socket(network.client, host).connect_ex((host, port))
 
-    def errors():
-        cases = [(host, port) for host in SERVER.values() for port in (1, 2, 3)]
-        with ThreadPoolExecutor(len(cases)) as pool:
-            return list(pool.map(error, *zip(*cases, strict=True)))
-
-    direct = errors()
-    assert direct[:2] == [errno.ECONNREFUSED, errno.EHOSTUNREACH]
-    proxy = network.start(place)
-    assert errors() == direct
+    cases = [(host, port) for host in SERVER.values() for port in (1, 2, 3)]
+    with ThreadPoolExecutor(len(cases)) as pool:
+        errors = list(pool.map(error, *zip(*cases, strict=True)))
+    refused, unreachable = errno.ECONNREFUSED, errno.EHOSTUNREACH
+    assert errors == [refused, unreachable, unreachable, refused, unreachable, errno.EACCES]
     # A sidecar's own firewall comes before the holding of a SYN.
     assert outcomes(proxy) == {"refused": 2} | ({} if place == "inbound" else {"unreachable": 4})
     assert network.is_captured(proxy, network.listen(port=1)), "a server may come up late"
 
 
 @pytest.mark.parametrize("place", ["gateway", "outbound"])
-def test_connect_waits_for_the_server(network, place):
-    proxy = network.start(place)
+def test_connect_waits_for_the_server(shared, place):
+    network, proxy = shared
     listener = network.listen()
     deaf = (
         "table inet deaf { chain in { type filter hook input priority 0; tcp flags syn drop; }; }"
@@ -105,7 +102,8 @@ def test_connect_waits_for_the_server(network, place):
 
 
 @everywhere
-def test_curl_and_iperf3(network, place, tmp_path):
+def test_curl_and_iperf3(shared, place, tmp_path):
+    network, proxy = shared
     require_programs("curl", "iperf3")
     body = os.urandom(4 << 20)
     (tmp_path / "file").write_bytes(body)
@@ -116,10 +114,10 @@ def test_curl_and_iperf3(network, place, tmp_path):
         "s.TCPServer.address_family = socket.AF_INET6\n"
         "s.TCPServer(('::', 80), h.SimpleHTTPRequestHandler).serve_forever()"
     )
-    network.server.spawn([sys.executable, "-c", serve], cwd=tmp_path, **quiet)
+    web = network.server.spawn([sys.executable, "-c", serve], cwd=tmp_path, **quiet)
+    network.callback(web.kill)
     for port in (5204, 5206):
         network.server.spawn(f"iperf3 --server --one-off --port {port}", **quiet)
-    proxy = network.start(place)
     wait_until(
         lambda: (
             len(network.server.run("ss -Hlt sport 80 or sport 5204 or sport 5206").splitlines())
@@ -135,8 +133,9 @@ def test_curl_and_iperf3(network, place, tmp_path):
     assert outcomes(proxy) == {"captured": 6}
 
 
-def test_a_gateway_takes_connections_from_the_wan_and_not_its_own(network):
-    proxy = network.start("gateway")
+@pytest.mark.parametrize("place", ["gateway"])
+def test_a_gateway_takes_connections_from_the_wan_and_not_its_own(shared):
+    network, proxy = shared
     for version in VERSIONS:
         listener = network.listen(CLIENT[version], namespace=network.client)
         client, server = network.connect(listener, namespace=network.server)
@@ -200,13 +199,13 @@ def use_one_port(network, listener, closing_first):
     first.close()
     assert second.recv(1) == b""
     second.close()
-    host_with_legs = (network.client, network.site, network.server)
-    wait_until(lambda: not any("40000" in h.run("ss -Htn") for h in host_with_legs))
+    hosts = (network.client, network.site, network.server)
+    wait_until(lambda: not any("40000" in h.run("ss -Htn") for h in hosts))
 
 
 @everywhere
-def test_a_client_may_use_its_port_again_at_once(network, place):
-    proxy = network.start(place, "--timestamps", "strip")
+def test_a_client_may_use_its_port_again_at_once(shared, place):
+    network, proxy = shared
     network.client.sysctl({"net.ipv4.tcp_max_tw_buckets": 0} if place != "outbound" else {})
     order = ["server"] * 2 + ([] if place == "outbound" else ["client", "client", "server"])
     for host in SERVER.values():
@@ -232,8 +231,9 @@ def test_a_gateways_old_legs_do_not_block_direct_connections(network, leaving):
         use_one_port(network, listener, closing_first)
 
 
-def test_a_sidecar_leaves_loopback_and_bound_sockets_alone(network):
-    proxy = network.start("outbound")
+@pytest.mark.parametrize("place", ["outbound"])
+def test_a_sidecar_leaves_loopback_and_bound_sockets_alone(shared):
+    network, proxy = shared
     for host in ("127.0.0.1", "::1", CLIENT[4]):
         assert not network.is_captured(proxy, network.listen(host, namespace=network.client))
     for host in SERVER.values():
@@ -252,3 +252,17 @@ def test_a_sidecar_does_not_capture_its_own_forward(network):
     with listener.accept()[0] as server:
         converse(client, server)
     assert outcomes(proxy) == {}
+
+
+@everywhere
+def test_what_must_not_break_is_bypassed(shared, place):
+    network, proxy = shared
+    # An ordinary link-local address, on this test's own server.
+    link_local = "169.254.7.2"
+    network.server.ip(f"address add {link_local}/32 dev eth0")
+    network.site.ip(f"route add {link_local} dev wan0")
+    assert not network.is_captured(proxy, network.listen(link_local))
+    for host in SERVER.values():
+        assert not network.is_captured(proxy, network.listen(host, 179))
+        # SSH to another host is scp and rsync too. SSH to this one is the way to repair it.
+        assert network.is_captured(proxy, network.listen(host, 22)) == (place != "inbound")

@@ -4,6 +4,7 @@ import os
 import socket
 import struct
 import subprocess
+from collections import Counter
 from contextlib import ExitStack
 
 import pytest
@@ -19,6 +20,7 @@ VERSIONS = (4, 6)
 #: A gateway on the site, a sidecar beside the client, and a sidecar beside the server.
 PLACES = ("gateway", "outbound", "inbound")
 everywhere = pytest.mark.parametrize("place", PLACES)
+_EARLIER = {}
 
 
 def family_of(host):
@@ -61,12 +63,19 @@ def converse(one, other):
 
 
 def outcomes(proxy):
-    """How the proxy's held SYNs have ended, leaving out the zeros."""
+    """How the proxy's held SYNs have ended in this test, leaving out the zeros."""
     prefix = 'warpproxy_capture_handshakes_total{outcome="'
     rows = [line for line in proxy.get("/metrics")[1].splitlines() if line.startswith(prefix)]
     assert rows
     counts = (row.removeprefix(prefix).split('"} ') for row in rows)
-    return {name: int(float(count)) for name, count in counts if float(count)}
+    return dict(
+        Counter({name: int(float(n)) for name, n in counts}) - _EARLIER.get(proxy, Counter())
+    )
+
+
+def forget_outcomes(proxy):
+    _EARLIER.pop(proxy, None)
+    _EARLIER[proxy] = Counter(outcomes(proxy))
 
 
 def captured(proxy):
@@ -100,7 +109,7 @@ def kernel_state(namespace):
         for directory, _, names in os.walk("/proc/sys/net/ipv4"):
             for name in sorted(names):
                 path = os.path.join(directory, name)
-                if os.stat(path).st_mode & 0o044 and "fastopen_key" not in name:
+                if os.stat(path).st_mode & 0o777 == 0o644:
                     with open(path) as file:
                         state.append((path, file.read()))
     return state

@@ -200,7 +200,9 @@ def test_curl_fetches_a_gigabyte_intact(start_proxy):
         threading.Thread(target=server.handle_request, daemon=True).start()
         port = free_port()
         proxy = start_proxy("--forward", f"127.0.0.1:{port}=127.0.0.1:{server.server_port}")
-        command = ["curl", "-sS", "--noproxy", "*", f"http://127.0.0.1:{port}/"]
+        # curl hangs at start with the preloaded ASan of `make sanitize`.
+        command = ["env", "-u", "LD_PRELOAD", "curl", "-sS", "--max-time", "150", "--noproxy", "*"]
+        command.append(f"http://127.0.0.1:{port}/")
         with subprocess.Popen(command, stdout=subprocess.PIPE) as curl:
             received = hashlib.file_digest(curl.stdout, "sha256")
     assert curl.returncode == 0

@@ -1,5 +1,7 @@
 import contextlib
+import re
 from ipaddress import ip_network
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 
 from support import run_script
 from warpproxy.config import Address, Config, ConfigSources
+from warpproxy.config.paths import PathConfig
 from warpproxy.config.relay import RelayConfig
 from warpproxy.config.sources import variable_keys
 from warpproxy.config.values import Forward, parse_network, parse_percentage, parse_rate_bps
@@ -182,3 +185,10 @@ def test_the_descriptor_budget():
     assert budget.plan(RelayConfig(workers=2), 1024) == budget.Budget(2, 413, 32)
     with pytest.raises(WarpproxyError, match="raise `ulimit -n`"):
         budget.plan(RelayConfig(max_flows=600), 1024)
+
+
+def test_the_manual_has_a_valid_example_and_names_every_key(load):
+    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    assert load(manual.split("```toml")[1].split("```")[0]).congestion == "warp"
+    keys = {*Config.model_fields, *RelayConfig.model_fields, *PathConfig.model_fields}
+    assert [key for key in keys if not re.search(rf"`\[*{key}\]*`", manual)] == []

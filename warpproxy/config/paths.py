@@ -9,10 +9,10 @@ Timestamps = Annotated[Literal["auto", "keep", "strip"], AnyCase]
 
 
 class PathConfig(Section):
-    """The entry with the longest prefix that holds a peer applies to it, whole."""
+    """For each key, the longest prefix that holds a peer and sets the key applies to it."""
 
     network: Network
     max_rate: RateBps | None = None
     max_loss: Ratio | None = None
-    #: None takes the top-level `timestamps`.
+    #: Where no entry sets it, the top-level `timestamps` applies.
     timestamps: Timestamps | None = None

@@ -146,7 +146,7 @@ def _start_peer(name: str, site: Namespace, directory: Path, options: Options) -
     flags = ["-db", "-f"] if name == "haproxy" else ["-e", "stderr", "-c"]
     with log.open("w") as output:
         process = site.spawn(
-            [name, *flags, str(config)], stdout=output, stderr=output, start_new_session=True
+            [name, *flags, str(config)], stdout=output, stderr=output, process_group=0
         )
     deadline_s = time.monotonic() + 30
     while not site.run("ss -Hltn"):

@@ -58,7 +58,6 @@ ROWS = (
     Row("idle_9000_cpu_pct", "9,000 idle: % of a core", 2),
     Row("paths_control_cpu_pct", "1,000 paths: control, % of a core", 10),
     Row("paths_modelled", "1,000 paths: modelled"),
-    Row("paths_goodput_mbps", "1,000 paths: Mbit/s of 200"),
     Row("start_ready_s", "start: s to ready", 1),
     Row("start_rss_mb", "start: RSS, MB", 80),
 )

@@ -173,9 +173,7 @@ def paths(options: Options, count: int, duration_s: float) -> Figures:
             peer.connect_ex((SITE_ADDRESS, 8000))
         with origin, _flows(count, lambda: (origin.accept()[0], peers.pop())) as pairs:
             pid = proxy.process.pid
-            received, used_s = _stream(
-                pairs, 4, duration_s, lambda: usage.cpu_s(pid, "warp-control")
-            )
+            _, used_s = _stream(pairs, 4, duration_s, lambda: usage.cpu_s(pid, "warp-control"))
             modelled = proxy.get_json("/api/v1/paths?limit=1")["total"]
         bed.link.stop()
     if not used_s:
@@ -183,5 +181,4 @@ def paths(options: Options, count: int, duration_s: float) -> Figures:
     return {
         "paths_control_cpu_pct": 100 * used_s / duration_s,
         "paths_modelled": modelled,
-        "paths_goodput_mbps": received * 8 / duration_s / 1e6,
     }

@@ -1,8 +1,10 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.admin import CONGESTED, JITTERY, SLOW_RECEIVER, make_path
+from support.admin import CONGESTED, JITTERY, SLOW_RECEIVER, make_path, make_sample
 from warpproxy.admin import units
 from warpproxy.admin.diagnosis import Diagnosis, diagnose, rank
 from warpproxy.admin.explanation import Sender, action, cubic_estimate_bps, finding
@@ -59,6 +61,8 @@ def test_the_one_bad_peer_is_the_straggler(trouble):
     [
         [],
         [JITTERY],
+        [{"verdict": Verdict.CONGESTION, "queue_us": 500.0}, {}],
+        [CONGESTED | {"base_rtt_us": 50.0, "queue_us": 900.0}, {}],
         [{}, {}, FULL],
         [FULL, FULL],
         [JITTERY, JITTERY, {}],
@@ -67,6 +71,21 @@ def test_the_one_bad_peer_is_the_straggler(trouble):
 )
 def test_no_straggler_unless_one_peer_stands_out(paths):
     assert rank(make_path(n, **changes) for n, changes in enumerate(paths)).straggler is None
+
+
+def test_a_passing_verdict_does_not_change_the_diagnosis():
+    samples = [
+        replace(make_sample(tenths / 10, verdict, 0, 0), jitter_us=9000.0)
+        for verdict, ages in [
+            (Verdict.CLEAR, range(600, 30, -1)),
+            (Verdict.JITTER, range(30, 3, -1)),
+            (Verdict.CONGESTION, range(3, 0, -1)),
+        ]
+        for tenths in ages
+    ]
+    [entry] = rank([make_path(1, **CONGESTED)], lambda path_id: samples).paths
+    assert (entry.status.verdict, entry.diagnosis) == (Verdict.CONGESTION, Diagnosis.JITTER)
+    assert (entry.recent.jitter_us, entry.recent.confidence) == (9000, 0.9)
 
 
 def test_a_narrow_clean_link_is_a_straggler():

@@ -102,8 +102,8 @@ class Api:
             "local": is_own_address(entry.status.peer),
             "diagnosis": entry.diagnosis,
             "straggler": entry is ranking.straggler,
-            "finding": finding(entry.status, entry.diagnosis),
-            "action": action(entry.status, entry.diagnosis, self._link.sender),
+            "finding": finding(entry.recent, entry.diagnosis),
+            "action": action(entry.recent, entry.diagnosis, self._link.sender),
         }
 
 

@@ -1,18 +1,24 @@
 """What is wrong with each path, which is worst, and which peer the others wait for."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from statistics import fmean, mode
 
-from warpproxy.congestion import Limiter, PathStatus, Verdict
+from warpproxy.congestion import Limiter, PathSample, PathStatus, Verdict
 
 # Longer than the pause between two steps of a training job, so that its paths stay in view.
 IDLE_AFTER_S = 5.0
 NOTABLE_LOSS_RATIO = 0.002
-# Scheduling noise triples a LAN's RTT and harms nobody, so delay is weighed against at least this.
+# Scheduling noise triples a LAN's RTT and harms nobody, so an RTT under this is no trouble.
 _HARMLESS_DELAY_US = 2000.0
 # How much worse than every other peer a straggler is.
 _STRAGGLER_MARGIN = 1.5
+_LEAST_STRAGGLER_SEVERITY = 0.1
+# A verdict is about one moment, and bursts make it flicker. The worst paths are judged over longer.
+_RECENT_S = 3.0
+_LEAST_RECENT_SAMPLES = 10
+_STEADIED_PATHS = 16
 
 
 class Diagnosis(StrEnum):
@@ -29,12 +35,11 @@ class Diagnosis(StrEnum):
     SLOW_RECEIVER = "slow_receiver"
 
 
-_UNTROUBLED = frozenset({Diagnosis.IDLE, Diagnosis.HEALTHY, Diagnosis.FULL})
-
-
 @dataclass(frozen=True, slots=True)
 class RankedPath:
     status: PathStatus
+    #: The evidence for the diagnosis: the status, averaged over a few seconds where possible.
+    recent: PathStatus
     diagnosis: Diagnosis
     severity: float
 
@@ -55,20 +60,48 @@ def diagnose(path: PathStatus) -> Diagnosis:
         return Diagnosis.SLOW_RECEIVER
     if path.limited_by is Limiter.OPERATOR:
         return Diagnosis.CAPPED
-    if path.verdict is not Verdict.CLEAR:
+    delay_us = path.base_rtt_us + path.queue_us + path.jitter_us
+    if path.verdict is not Verdict.CLEAR and delay_us >= _HARMLESS_DELAY_US:
         return Diagnosis(path.verdict.value)
     if path.loss_ratio >= NOTABLE_LOSS_RATIO:
         return Diagnosis.LOSS
     return Diagnosis.FULL if path.limited_by is Limiter.CONGESTION else Diagnosis.HEALTHY
 
 
-def rank(paths: Iterable[PathStatus]) -> Ranking:
-    ranked = []
-    for path in paths:
-        diagnosis = diagnose(path)
-        ranked.append(RankedPath(path, diagnosis, _severity(path, diagnosis)))
-    ranked.sort(key=lambda entry: (-entry.severity, entry.status.id))
+def rank(
+    paths: Iterable[PathStatus], history: Callable[[int], Sequence[PathSample]] = lambda _: ()
+) -> Ranking:
+    ranked = sorted((_judge(path, path) for path in paths), key=_worst_first)
+    for index, entry in enumerate(ranked[:_STEADIED_PATHS]):
+        if entry.diagnosis is not Diagnosis.IDLE:
+            ranked[index] = _judge(entry.status, _averaged(entry.status, history(entry.status.id)))
+    ranked.sort(key=_worst_first)
     return Ranking(ranked, _straggler(ranked))
+
+
+def _judge(status: PathStatus, recent: PathStatus) -> RankedPath:
+    diagnosis = diagnose(recent)
+    return RankedPath(status, recent, diagnosis, _severity(recent, diagnosis))
+
+
+def _worst_first(entry: RankedPath) -> tuple[float, int]:
+    return -entry.severity, entry.status.id
+
+
+def _averaged(path: PathStatus, samples: Sequence[PathSample]) -> PathStatus:
+    """The most common recent verdict, with the mean queue and jitter while it held."""
+    recent = [sample for sample in samples if sample.age_s <= _RECENT_S]
+    if len(recent) < _LEAST_RECENT_SAMPLES:
+        return path
+    verdict = mode(sample.verdict for sample in reversed(recent))
+    agreeing = [sample for sample in recent if sample.verdict is verdict]
+    return replace(
+        path,
+        verdict=verdict,
+        confidence=len(agreeing) / len(recent),
+        queue_us=fmean(sample.queue_us for sample in agreeing),
+        jitter_us=fmean(sample.jitter_us for sample in agreeing),
+    )
 
 
 def _severity(path: PathStatus, diagnosis: Diagnosis) -> float:
@@ -84,7 +117,7 @@ def _severity(path: PathStatus, diagnosis: Diagnosis) -> float:
             return 0.1
         case Diagnosis.SLOW_RECEIVER:
             return 1.5
-    excess_us = path.queue_us + path.jitter_us
+    excess_us = 0 if diagnosis is Diagnosis.LOSS else path.queue_us + path.jitter_us
     delay_share = excess_us / (excess_us + path.base_rtt_us + _HARMLESS_DELAY_US)
     harm = delay_share + min(10 * path.loss_ratio, 0.5)
     data_waits = path.limited_by is not Limiter.SENDER
@@ -95,7 +128,7 @@ def _straggler(ranked: Sequence[RankedPath]) -> RankedPath | None:
     if not ranked:
         return None
     worst = ranked[0]
-    if worst.diagnosis in _UNTROUBLED:
+    if worst.severity < _LEAST_STRAGGLER_SEVERITY:
         return _slowest_link(ranked)
     runner_up = next((other for other in ranked if other.status.peer != worst.status.peer), None)
     if runner_up is None or worst.severity < _STRAGGLER_MARGIN * runner_up.severity:

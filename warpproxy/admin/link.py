@@ -35,7 +35,8 @@ class ProxyLink:
     def ranking(self) -> Ranking:
         if self._ranking is None or time.monotonic() >= self._ranking_expires_s:
             began_s = time.thread_time()
-            self._ranking = rank(self.runtime.congestion.paths())
+            congestion = self.runtime.congestion
+            self._ranking = rank(congestion.paths(), congestion.history)
             cost_s = time.thread_time() - began_s
             self._ranking_expires_s = time.monotonic() + cost_s / _RANKING_CPU_SHARE
         return self._ranking

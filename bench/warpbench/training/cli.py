@@ -164,10 +164,12 @@ def straggler(fault: str, seconds: float, seed: int) -> None:
         else:
             named = f"rank {ranks.get(path['peer'], '?')} ({path['peer']})"
             click.echo(f"Rank {rank} names {named}. {path['finding']} {path['action']}")
-    expected = {(cluster.hosts[faults.BAD_RANK].address, name) for name in faults.FAULTS[fault]}
-    found = {(path["peer"], path["diagnosis"]) for path in answers if path}
-    if not expected & found:
-        raise BenchError(f"no sidecar named rank {faults.BAD_RANK} with the right diagnosis")
+    # The faulty rank's own paths cross its link too, so it cannot tell which end is at fault.
+    others = [path for rank, path in enumerate(answers) if path and rank != faults.BAD_RANK]
+    if {ranks.get(path["peer"]) for path in others} != {faults.BAD_RANK}:
+        raise BenchError(f"the other ranks did not name rank {faults.BAD_RANK} alone")
+    if any(path["diagnosis"] not in faults.FAULTS[fault] for path in others):
+        raise BenchError(f"the diagnosis is not {fault}")
 
 
 def _measure(

@@ -170,7 +170,8 @@ def test_explain_and_top(admin):
     assert run("explain").stdout == (
         "10.0.0.2 (the straggler): Jitter, not congestion: the RTT varies by 11 ms while its floor "
         "stays near the base of 40 ms, with 0.5% loss (confidence 90%). warpproxy holds its window "
-        "and paces at 96 Mbit/s, where CUBIC would get an estimated 5.0 Mbit/s at this loss.\n"
+        "and paces at about 96 Mbit/s, where CUBIC would get an estimated 5.0 Mbit/s "
+        "at this loss.\n"
     )
     [own] = json.loads(run("explain", "localhost", "--json").stdout)["paths"]
     assert (own["id"], own["local"]) == (1, True)

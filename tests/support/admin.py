@@ -37,7 +37,7 @@ def make_path(number, **changes):
         "rtt_us": 40_000.0,
         "base_rtt_us": 40_000.0,
         "delivery_rate_bps": 90e6,
-        "pacing_rate_bps": 96e6,
+        "capacity_bps": 96e6,
     }
     return PathStatus(**_zeros(PathStatus) | healthy | changes)
 

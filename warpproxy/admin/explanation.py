@@ -72,7 +72,8 @@ def action(path: PathStatus, diagnosis: Diagnosis, sender: Sender) -> str:
             return "warpproxy keeps to the limit; raise it to go faster."
         case Diagnosis.SLOW_RECEIVER:
             return "warpproxy cannot speed this up: check the peer's application and its buffers."
-    pace = rate(path.pacing_rate_bps)
+    # The pacing rate swings with every probe and drain, around this.
+    pace = f"about {rate(path.capacity_bps)}"
     if sender.observe_only:
         return f"warpproxy only observes while {sender.algorithm} sends; it would pace at {pace}."
     if sender.algorithm != "warp":
@@ -80,7 +81,9 @@ def action(path: PathStatus, diagnosis: Diagnosis, sender: Sender) -> str:
     if diagnosis is Diagnosis.FULL:
         return f"warpproxy paces at {pace} and probes for more."
     if diagnosis in (Diagnosis.CONGESTION, Diagnosis.BOTH):
-        return f"warpproxy yields to the queue and paces at {pace}."
+        if path.state == "compete":
+            return f"The queue is other traffic's, so warpproxy competes for a fair share: {pace}."
+        return f"warpproxy backs off to drain the queue, and paces at {pace}."
     holding = f"warpproxy holds its window and paces at {pace}"
     cubic_bps = cubic_estimate_bps(path, diagnosis)
     if cubic_bps is not None and 2 * cubic_bps < path.delivery_rate_bps:

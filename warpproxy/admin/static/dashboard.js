@@ -115,9 +115,9 @@ function cardFor(path) {
   return cards.get(path.id);
 }
 
-function limiter({ limited_by: limitedBy, verdict }) {
+function limiter({ limited_by: limitedBy, diagnosis }) {
   // The API's "congestion" is congestion control, which also limits a full link that has no queue.
-  if (limitedBy === "congestion" && ["clear", "jitter"].includes(verdict)) return "link capacity";
+  if (limitedBy === "congestion" && !["congestion", "both"].includes(diagnosis)) return "link capacity";
   return limitedBy === "operator" ? "operator cap" : limitedBy;
 }
 

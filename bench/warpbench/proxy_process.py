@@ -51,7 +51,7 @@ class ProxyProcess:
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=self._log,
-            start_new_session=True,  # Ctrl-C goes to its owner, who stops it in order
+            process_group=0,  # Ctrl-C goes to its owner, who stops it in order
         )
 
     @property

@@ -22,16 +22,13 @@ from support.capture import (
     captured,
     converse,
     everywhere,
+    has_timestamps,
     make_router,
     outcomes,
     receive,
     reset,
     run_in,
 )
-
-
-def has_timestamps(sock):
-    return bool(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 8)[5] & 1)
 
 
 @everywhere

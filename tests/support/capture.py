@@ -48,6 +48,10 @@ def reset(sock):
     sock.close()
 
 
+def has_timestamps(sock):
+    return bool(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 8)[5] & 1)
+
+
 def receive(sock, count):
     data = bytearray()
     while len(data) < count and (chunk := sock.recv(count - len(data))):

@@ -4,9 +4,11 @@ import os
 import socket
 import struct
 import threading
+from functools import partial
 
 import pytest
 
+from support import wait_until
 from support.capture import (
     CLIENT,
     SERVER,
@@ -26,6 +28,9 @@ from support.capture import (
 from warpproxy.capture.segments import Ends, Segment
 
 ESP, GTP_U = 50, 2152
+OTHER_DSCP = """table inet watch { chain c { type filter hook prerouting priority 0;
+    iifname eth0 meta length > 200 meta l4proto tcp jump data; }
+    chain data { ip dscp %s return; ip6 dscp %s return; counter; }; }"""
 
 
 def send_bulk(source, target, size=1 << 20):
@@ -81,11 +86,8 @@ def test_udp_icmp_esp_and_gtp_arrive_byte_for_byte(shared, place):
 @everywhere
 def test_dscp_and_mss_carry_over(shared, place):
     network, proxy = shared
-    watch = """table inet watch { chain c { type filter hook prerouting priority 0;
-        iifname eth0 meta length > 200 meta l4proto tcp jump data; }
-        chain data { ip dscp %s return; ip6 dscp %s return; counter; }; }"""
     for host, dscp in ((network.server, "ef"), (network.client, "af21")):
-        host.run("nft -f -", stdin=watch % (dscp, dscp))
+        host.run("nft -f -", stdin=OTHER_DSCP % (dscp, dscp))
     for version, host in SERVER.items():
         option = {4: (0, socket.IP_TOS), 6: (socket.IPPROTO_IPV6, socket.IPV6_TCLASS)}[version]
         listener, client = network.listen(host), network.socket(network.client, host)
@@ -98,6 +100,29 @@ def test_dscp_and_mss_carry_over(shared, place):
     assert captured(proxy) == 2
     for host in (network.server, network.client):
         assert "counter packets 0 " in host.run("nft list table inet watch")
+
+
+@everywhere
+def test_a_later_change_of_dscp_is_followed(shared, place):
+    network, proxy = shared
+
+    def carry_only(pair, classes):
+        hosts = (network.server, network.client)
+        for host, dscp in zip(hosts, classes, strict=True):
+            host.run("nft -f -", stdin="flush ruleset\n" + OTHER_DSCP % (dscp, dscp))
+        converse(*pair)
+        return all("counter packets 0 " in host.run("nft list table inet watch") for host in hosts)
+
+    option = {4: (0, socket.IP_TOS), 6: (socket.IPPROTO_IPV6, socket.IPV6_TCLASS)}
+    for version, host in SERVER.items():
+        pair = network.connect(network.listen(host))
+        for values in ((46, 18), (47, 0)):
+            converse(*pair)
+            for sock, value in zip(pair, values, strict=True):
+                sock.setsockopt(*option[version], value << 2)
+            converse(*pair)
+            wait_until(partial(carry_only, pair, values), 4)
+    assert captured(proxy) == 2
 
 
 def test_a_firewalls_mss_clamp_holds_on_both_legs(network):

@@ -103,5 +103,5 @@ def _explain(complaint: str) -> str:
     where = f" in `{lines[1][:120]}`" if len(lines) > 1 else ""
     return (
         f"nftables refused our rules ({cause}{where}): "
-        "use Linux 6.1 and nftables 1.0.2 or later, and see `warpproxy doctor`"
+        "use Linux 6.1 and nftables 1.0.6 or later, and see `warpproxy doctor`"
     )

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import socket
 import struct
+import time
 from collections.abc import Iterator
 from enum import StrEnum
 
@@ -33,8 +34,8 @@ class Event(StrEnum):
     RESET = "reset"
     #: Our SYN was dropped, for it would have taken another next hop than the client's.
     ASTRAY = "astray"
-    #: The server's SYN-ACK carries a DSCP.
-    ANSWERED = "answered"
+    #: A packet for one of our legs has another DSCP than those before it.
+    CLASSED = "classed"
     #: The SYN that we sent to our listener got through the firewall.
     ARRIVED = "arrived"
     #: The SYN-ACK of a direct connection cannot be forwarded, for an old leg's TIME_WAIT.
@@ -50,6 +51,7 @@ def log_group(slot: int) -> int:
 
 class PacketLog:
     def __init__(self, slot: int) -> None:
+        self._behind_since_s: float | None = None
         self._netlink = netlink.Netlink(netlink.NETLINK_NETFILTER)
         try:
             self._subscribe(log_group(slot))
@@ -72,6 +74,11 @@ class PacketLog:
     def fileno(self) -> int:
         return self._netlink.socket.fileno()
 
+    @property
+    def lag_s(self) -> float:
+        """For how long packets have come faster than they are read."""
+        return 0 if self._behind_since_s is None else time.monotonic() - self._behind_since_s
+
     def read(self) -> Iterator[tuple[Event, Segment]]:
         """Some of what is waiting. A SYN lost to an overflow is as one lost on the wire."""
         for _ in range(_DATAGRAMS_PER_READ):
@@ -81,6 +88,7 @@ class PacketLog:
                 if error.errno == errno.ENOBUFS:
                     continue
                 if error.errno == errno.EAGAIN:
+                    self._behind_since_s = None
                     return
                 raise
             for kind, body in received:
@@ -88,6 +96,7 @@ class PacketLog:
                 event = _EVENTS.get(found.get(_PREFIX, b""))
                 if event and (segment := Segment.parse(found.get(_PAYLOAD, b""))):
                     yield event, segment
+        self._behind_since_s = self._behind_since_s or time.monotonic()
 
     def close(self) -> None:
         self._netlink.close()

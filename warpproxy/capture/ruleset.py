@@ -27,6 +27,9 @@ CLIENT_ZONE = 9470
 LOOPED_LABEL = 94
 
 _ROUTE_S = 5
+# Also how late a change may be seen: nftables 1.0.6 keeps only part of an IPv6 DSCP in a key.
+_CLASS_REPORT_S = 2
+_CLASSED_S = 3600
 _SET_SIZE = 65535
 _BEFORE_CONNTRACK = -310
 _FIRST_NAT = -199
@@ -101,6 +104,7 @@ class Ruleset:
             self._notes(),
             self._choosing(),
             self._handshakes(),
+            self._traffic_classes(),
             self._policy.chains(),
             self._gateway(lan) if lan else self._sidecar(),
         )
@@ -198,11 +202,6 @@ class Ruleset:
         )
         yield _chain(
             "handshakes_listener",
-            [
-                f"{_SYN_ACK} {f.ip} dscp != 0 socket mark {self._mark(Kind.SERVER_LEG)} "
-                f"{self._log(Event.ANSWERED)}"
-                for f in families
-            ],
             f"{self._admitted} goto admit",
             hook=f"filter hook prerouting priority {_AFTER_FIREWALL - 1}",
         )
@@ -254,6 +253,27 @@ class Ruleset:
             "keep_source",
             [f"oif lo {ours} snat {f.ip} to {f.ip} saddr" for f in families],
             hook=f"nat hook postrouting priority {_FIRST_NAT}",
+        )
+
+    def _traffic_classes(self) -> Iterator[str]:
+        """Reports a leg's DSCP when it changes, and now and then, in case it has changed back."""
+        ours = f"socket mark & 0xffff0000 == {marks.mark(self._slot, 0):#x}"
+        report = f"limit rate 1000/second burst 1000 packets {self._log(Event.CLASSED)}"
+        rules = []
+        for f in self._families:
+            address, version = f"ipv{f.version}_addr", f.version
+            ends = f"{address} . inet_service . {address} . inet_service"
+            yield _set(f"reported{version}", f"{ends} . dscp", _CLASS_REPORT_S)
+            yield _set(f"classed{version}", ends, _CLASSED_S)
+            classed = f"{f.ends} . {f.ip} dscp"
+            rules += [
+                f"{f.ip} dscp != 0 {classed} != @reported{version} {ours} {report} "
+                f"add @reported{version} {{ {classed} }} update @classed{version} {{ {f.ends} }}",
+                f"{f.ip} dscp 0 {f.ends} @classed{version} {ours} {report} "
+                f"delete @classed{version} {{ {f.ends} }}",
+            ]
+        yield _chain(
+            "classes", rules, hook=f"filter hook prerouting priority {_AFTER_FIREWALL - 2}"
         )
 
     def _gateway(self, lan: str) -> Iterator[str]:

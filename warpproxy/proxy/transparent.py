@@ -29,6 +29,7 @@ _HELD = (Event.ROUTED, Event.OUTBOUND, Event.INBOUND)
 _ACCEPT_PAUSE_S = 0.1
 _FULL_LOG_INTERVAL_S = 60
 _BROKEN_PAUSE_S = 10
+_MAX_LAG_S = 0.5
 
 
 class Transparent(Component):
@@ -177,7 +178,10 @@ class Transparent(Component):
         self._renewal = asyncio.get_running_loop().call_later(RENEWAL_INTERVAL_S, self._renew)
         if self._session.lease.has_lapsed:
             self._discard_stale()
-        if len(self._handshakes) <= self._config.max_held_syns // 2:
+        if self._session.packet_log.lag_s:
+            # A read that stopped just at the end has not found that out.
+            asyncio.get_running_loop().call_soon(self._read_log)
+        elif len(self._handshakes) <= self._config.max_held_syns // 2:
             self._is_full = False
         self._session.lease.renew(is_open=self._takes_more)
 
@@ -201,6 +205,8 @@ class Transparent(Component):
                     self._handshakes.observe(event, segment)
 
     def _read_log(self) -> None:
+        if not self._listeners:
+            return  # Stopped since this was scheduled.
         try:
             self._handle_log()
         except Exception as error:
@@ -222,20 +228,21 @@ class Transparent(Component):
             elif self._takes_more:
                 self._handshakes.begin(segment, event)
                 if len(self._handshakes) >= self._config.max_held_syns:
-                    self._become_full()
+                    self._become_full(
+                        f"{len(self._handshakes)} SYNs are held (capture.max_held_syns)"
+                    )
+                elif self._session.packet_log.lag_s > _MAX_LAG_S:
+                    self._become_full("SYNs come faster than the proxy can answer them")
             else:
                 outcome = Outcome.NO_ROOM if self._is_full else Outcome.NOT_CAPTURING
                 self._handshakes.let_pass(segment, outcome)
 
-    def _become_full(self) -> None:
+    def _become_full(self, cause: str) -> None:
         self._is_full = True
         self._session.lease.shut()
         if time.monotonic() - self._full_logged_at_s > _FULL_LOG_INTERVAL_S:
             self._full_logged_at_s = time.monotonic()
-            log.warning(
-                "%d SYNs are held, which is capture.max_held_syns: new connections go direct",
-                len(self._handshakes),
-            )
+            log.warning("%s: new connections go direct for now", cause)
 
     def _watch_listener(self, version: int) -> None:
         if listener := self._listeners.get(version):

@@ -26,6 +26,7 @@ from warpproxy.capture.segments import Ends, Segment
 from warpproxy.capture.session import Session
 from warpproxy.config import Address
 from warpproxy.proxy import transparent_sockets as sockets
+from warpproxy.proxy.transparent_dscp import DscpFollower
 from warpproxy.relay import Mode
 from warpproxy.runtime import Runtime
 
@@ -95,6 +96,7 @@ class Handshakes:
         self._loop = asyncio.get_running_loop()
         self._by_client: dict[Ends, _Handshake] = {}
         self._by_server: dict[Ends, _Handshake] = {}
+        self._dscp = DscpFollower()
         self._quiet_until_s: dict[Outcome, float] = {}
         self.outcomes: Counter[Outcome] = Counter(dict.fromkeys(Outcome, 0))
 
@@ -135,9 +137,14 @@ class Handshakes:
 
     def observe(self, event: Event, segment: Segment) -> None:
         """What the rules saw of a handshake under way."""
-        if event is Event.ANSWERED:
+        if event is Event.CLASSED:
             if handshake := self._by_server.get(segment.ends.reversed()):
                 handshake.server_traffic_class = segment.traffic_class
+            elif handshake := self._by_client.get(segment.ends):
+                version = segment.ends.version
+                sockets.set_traffic_class(handshake.server, version, segment.traffic_class)
+            else:
+                self._dscp.follow(segment)
         elif event is Event.BLOCKED:
             self._session.injectors[segment.ends.version].evict(segment.ends)
         elif event is Event.ASTRAY:
@@ -169,7 +176,11 @@ class Handshakes:
             if handshake is None or handshake.state is _State.DIALLING:
                 client.close()
                 continue
-            sockets.set_traffic_class(client, version, handshake.server_traffic_class)
+            if handshake.server_traffic_class:
+                sockets.set_traffic_class(client, version, handshake.server_traffic_class)
+            ends, server_ends = handshake.syn.ends, handshake.server_ends
+            self._dscp.link(ends, handshake.server, server_ends)
+            self._dscp.link(server_ends.reversed(), client, ends.reversed())
             self._remove(handshake)
             self.settle(handshake.syn, Outcome.CAPTURED)
             mode = Mode.GATEWAY if handshake.direction is Event.ROUTED else Mode.SIDECAR
@@ -240,7 +251,7 @@ class Handshakes:
             self._give_up(handshake, Outcome.FIREWALLED if is_dropped else Outcome.NO_ROOM)
 
     def _timed_out(self, handshake: _Handshake, *, is_final: bool = False) -> None:
-        if not is_final:
+        if not is_final or self._session.packet_log.lag_s:
             # If the loop was held up, the answer may be waiting unread. Let it be read first.
             handshake.timer = self._loop.call_later(
                 0.02, lambda: self._timed_out(handshake, is_final=True)

@@ -50,8 +50,7 @@ def listen(sock: socket.socket, version: int) -> int:
 
 
 def set_traffic_class(sock: socket.socket, version: int, traffic_class: int) -> None:
-    if traffic_class:
-        sock.setsockopt(*_TRAFFIC_CLASS[version], traffic_class)
+    sock.setsockopt(*_TRAFFIC_CLASS[version], traffic_class)
 
 
 def clamp_mss(sock: socket.socket, syn: Segment) -> None:
@@ -64,7 +63,8 @@ def stand_in_for_client(sock: socket.socket, syn: Segment, direction: Event) -> 
     """So that its SYN is as like the client's as the direction allows."""
     ends = syn.ends
     clamp_mss(sock, syn)
-    set_traffic_class(sock, ends.version, syn.traffic_class)
+    if syn.traffic_class:
+        set_traffic_class(sock, ends.version, syn.traffic_class)
     sock.setsockopt(*_HOP_LIMIT[ends.version], max(syn.hop_limit, 1))
     host = ends.source_address[0]
     if direction is Event.ROUTED:

@@ -79,7 +79,7 @@ def nftables(config: Config) -> Finding:
         detail, _, fix = str(error).rpartition(": ")
         if str(error) != NEEDS_NET_ADMIN and "refused" in detail:
             fix = (
-                "use nftables 1.0.2 or later, and load the modules nft_tproxy, nft_socket, "
+                "use nftables 1.0.6 or later, and load the modules nft_tproxy, nft_socket, "
                 "nft_ct, nft_nat, nft_log and nft_limit"
             )
         return Finding("nftables", status, detail, fix)

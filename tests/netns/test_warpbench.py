@@ -70,6 +70,14 @@ def test_every_workload_gives_its_figures(tmp_path):
     assert page.read_text().count("<figure>") == 9
 
 
+def test_check_fails_on_a_missed_target(tmp_path):
+    require_root()
+    arguments = ["--set", "rate=5,goodput=6", "--minimal", "-s", "1", "-d", "1", "--check"]
+    done = run_script("warpbench", "run", *arguments, "-o", tmp_path / "results.json")
+    assert done.returncode == 1
+    assert "FAIL" in done.stdout, done.stderr
+
+
 @pytest.mark.parametrize(("ending", "jobs"), [(signal.SIGINT, 1), (signal.SIGTERM, 2), (9, 2)])
 def test_an_interrupted_bench_leaves_no_process(tmp_path, ending, jobs):
     """Its namespaces have no names, so they end with the last process that holds them."""

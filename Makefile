@@ -20,7 +20,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH):/usr/sbin:/sbin:$(CURDIR)/.tools/bin
 export PATH := $(PATH):$(UNPACKED)/usr/sbin:$(UNPACKED)/usr/bin:$(UNPACKED)/sbin:$(UNPACKED)/bin
 export LD_LIBRARY_PATH := $(UNPACKED)/usr/lib/$(MULTIARCH):$(UNPACKED)/lib/$(MULTIARCH)$(if $(LD_LIBRARY_PATH),:$(LD_LIBRARY_PATH))
 
-.PHONY: demo test sanitize lint clean
+.PHONY: demo test test-guest sanitize lint clean
 
 demo:
 	@$(PYTHON) scripts/bootstrap.py $(DEMO_PACKAGES)
@@ -30,6 +30,12 @@ test:
 	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) --optional $(TEST_PACKAGES) \
 		--unpack $(TEST_UNPACKED)
 	.venv/bin/pytest -ra $(ARGS)
+
+# What needs netem or IPsec, on Debian's 6.1 kernel in QEMU.
+test-guest:
+	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) \
+		--optional busybox-static cpio curl iperf3 qemu-system-x86
+	scripts/guest.sh --virtual-time .venv/bin/pytest --timeout=0 tests/guest/check_*.py $(ARGS)
 
 # The tests of the Cython modules, under AddressSanitizer and UndefinedBehaviorSanitizer.
 sanitize:

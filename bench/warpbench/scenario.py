@@ -13,6 +13,7 @@ from warpbench.linkspec import LinkSpec, Table
 FORMAT_VERSION = 1
 BUNDLED = Path(__file__).parent / "scenarios"
 WARMUP_S = 3.0
+_DELAY_LINE_KEYS = ("rtt", "loss", "jitter", "reorder", "hold", "stall", "every", "rtt2", "at")
 
 
 class Scenario(Table):
@@ -46,6 +47,10 @@ class Scenario(Table):
         split = self.second_delay_line or self.second_link
         rules = {
             "second_delay_line needs senders = 2": self.second_delay_line and self.senders != 2,
+            f"second_delay_line takes only {', '.join(_DELAY_LINE_KEYS)}": (
+                self.second_delay_line
+                and self.second_delay_line.options().keys() - _DELAY_LINE_KEYS
+            ),
             "senders times flows is at most 128": self.senders * self.flows > 128,
             "fill needs second_link": self.fill and not self.second_link,
             "second_link excludes senders": self.second_link and self.senders > 1,
@@ -75,10 +80,11 @@ class Scenario(Table):
     def changed(self, changes: Mapping[str, str]) -> Self:
         """With other values for some of its own keys, or its link's."""
         table = self.model_dump(by_alias=True)
+        link = table["link"]
         for key, value in changes.items():
-            if key not in table and key not in table["link"]:
-                raise BenchError(unknown("key", key, [*table["link"], *table]))
-            (table if key in table else table["link"])[key] = value
+            if key not in table and key not in link:
+                raise BenchError(unknown("key", key, [*link, *table]))
+            (table if key in table else link)[key] = value
         try:
             return self.model_validate(table)
         except ValidationError as error:

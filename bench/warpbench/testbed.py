@@ -51,7 +51,7 @@ class Testbed:
     ) -> None:
         if kind == "netem" and (delay_lines or other_links):
             raise BenchError("netem cannot tell ports apart: use --link emulator")
-        self._ecn = bool(spec.ecn_ms)
+        self._ecn = any(link.ecn_ms for link in (spec, *(other_links or {}).values()))
         self._ipv6 = Path("/proc/sys/net/ipv6").exists()
         self._lans = 0
         self._resources = ExitStack()

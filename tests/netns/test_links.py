@@ -11,7 +11,6 @@ import pytest
 
 from support import wait_until
 from warpbench.contenders import CONTENDERS
-from warpbench.errors import BenchError
 from warpbench.links import devices
 from warpbench.linkspec import LinkSpec
 from warpbench.scenario import Scenario
@@ -22,17 +21,11 @@ from warpbench.trial import Trial, run_trial
 SO_TIMESTAMPNS = 35
 
 
-@pytest.fixture(params=["tun", "veth", "netem"])
-def kind(request, monkeypatch, new_namespace):
+@pytest.fixture(params=["tun", "veth"])
+def kind(request, monkeypatch):
     if request.param == "veth":
         monkeypatch.setattr(devices, "_TUN", "/nonexistent")
-    if request.param != "netem":
-        return "emulator"
-    try:
-        new_namespace().run("tc qdisc add dev lo root netem")
-    except BenchError:
-        pytest.skip("this kernel has no netem: scripts/guest.sh has one that does")
-    return "netem"
+    return "emulator"
 
 
 def probe(testbed, count, gap_s):

@@ -127,6 +127,8 @@ def test_without_privileges_the_demo_runs_and_says_what_it_lacks(tmp_path):
         ("run -r lte-verizon", "--traces"),
         ("run -r stalls --link netem", "netem cannot do every, stall"),
         ("run -r clean -o /proc/results.json", "cannot write"),
+        ("run --set link=rtt,rtt=3", "link"),
+        ("report /proc/version --timeline nan", "number of seconds"),
         ("report /proc/version", "not a results file"),
     ],
 )

@@ -52,6 +52,7 @@ def test_a_file_saved_on_windows_works(tmp_path):
         ("[a]\nlink = { stall = 30 }", "stall and every"),
         ("[a]\nlink = { rate2 = 30 }", "rate2 and period"),
         ("[a]\nshare = [0.3, 0.7]", "share needs"),
+        ("[a]\nsenders = 2\nsecond_delay_line = { rate = 5 }", "takes only rtt"),
         ("[a]\nrecovery_s = 2", "outage"),
         ("[a]\nsenders = 16\nflows = 128", "at most 128"),
     ],

@@ -8,10 +8,11 @@ import click
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from warpbench.report.summary import contender_label, is_doubtful
-from warpbench.report.terminal import new_console, print_results, printable
+from warpbench.report.terminal import new_console, print_results
 from warpbench.results import Results, Run, check_writable
 from warpbench.runner import run_trials
 from warpbench.trial import Trial
+from warpproxy.cli.program import printable
 
 _SAVE_EVERY_S = 60
 

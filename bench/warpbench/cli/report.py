@@ -1,5 +1,6 @@
 """`warpbench report`."""
 
+import math
 from pathlib import Path
 
 import click
@@ -8,6 +9,7 @@ from warpbench.report import summary
 from warpbench.report.page import render_page
 from warpbench.report.terminal import new_console, print_results, print_table
 from warpbench.results import Results, write_whole
+from warpproxy.cli.program import printable
 
 
 @click.command("report")
@@ -32,6 +34,8 @@ def command(
     """Show saved results. Of several FILES, a later one's run replaces an earlier one's."""
     if page and page.resolve() in map(Path.resolve, files):
         raise click.UsageError(f"--html would overwrite the results in {page}.")
+    if step_s and math.isnan(step_s):
+        raise click.UsageError("--timeline takes a number of seconds.")
     results = Results.load(files[0])
     for path in files[1:]:
         results.absorb(Results.load(path))
@@ -39,7 +43,7 @@ def command(
     for run in results.runs:
         if step_s:
             print_table(console, summary.timeline_table(run, step_s))
-            console.print(" ".join(f"{name}={count}" for name, count in run.counters.items()))
+            console.print(printable(" ".join(f"{name}={n}" for name, n in run.counters.items())))
     print_results(console, results)
     if verdicts:
         print_table(console, summary.verdicts_table(results))

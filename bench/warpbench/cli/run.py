@@ -13,7 +13,7 @@ from warpbench.contenders import CONTENDERS, JUDGED
 from warpbench.errors import BenchError, unknown
 from warpbench.links.netem import beyond_netem
 from warpbench.linkspec import read_trace
-from warpbench.namespaces import isolate_process
+from warpbench.namespaces import is_real_root, isolate_process
 from warpbench.random_links import random_scenarios
 from warpbench.report.summary import meets_every_target
 from warpbench.results import Results
@@ -177,6 +177,8 @@ def command(
         for contender in ([JUDGED, *sorted(baselines(scenario))] if minimal else chosen)
     )
     isolate_process()
+    if not is_real_root() and any(trial.contender.name == JUDGED for trial in trials):
+        raise BenchError("warp needs eBPF, and so root: use sudo, or -c cubic,bbr,auto")
     measure(trials, results, output or default_output("run"), jobs=jobs, retries=retries)
     if any(run.problems for run in results.runs):
         raise BenchError("a run failed: see the lines marked ! above")

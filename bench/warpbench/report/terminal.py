@@ -7,6 +7,7 @@ from rich.text import Text
 
 from warpbench.report import summary
 from warpbench.results import Results
+from warpproxy.cli.program import printable
 
 _STYLES = {"plain": "", "strong": "bold", "good": "green", "bad": "red"}
 _PIPE_WIDTH = 240
@@ -17,11 +18,6 @@ def new_console(*, stderr: bool = False) -> Console:
     if not console.is_terminal:
         console.width = _PIPE_WIDTH
     return console
-
-
-def printable(text: str) -> str:
-    """Names and messages come from files, and must not steer the terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def print_table(console: Console, content: summary.Summary) -> None:

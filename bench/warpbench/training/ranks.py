@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
@@ -107,5 +108,13 @@ def _run_rank(
     for descriptor, file in enumerate(files, 1):
         os.dup2(os.open(file, os.O_WRONLY), descriptor)
     os.environ.update(environment)
+    threading.Thread(target=_end_with_the_bench, daemon=True).start()
     with Namespace(os.open(namespace, os.O_RDONLY)).entered():
         importlib.import_module(_JOB_MODULE).main(arguments)
+
+
+def _end_with_the_bench() -> None:
+    """Even if that is killed. A rank would otherwise hold its namespace until Gloo times out."""
+    if bench := multiprocessing.parent_process():
+        bench.join()
+        os._exit(1)

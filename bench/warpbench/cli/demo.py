@@ -45,7 +45,7 @@ _SEED = 1
     help="The results file. The HTML report goes beside it. Default: results/demo-TIME.json.",
 )
 def command(duration_s: float, link_kind: LinkKind, output: Path | None) -> None:
-    """Compare warpproxy with CUBIC and BBR on two links, in about a minute."""
+    """Compare with CUBIC and BBR, in about a minute."""
     output = output or default_output("demo")
     if output.suffix.lower() == ".html":
         output = output.with_suffix(".json")

@@ -76,7 +76,8 @@ def _extend(testbed: Testbed, far_host: Namespace) -> dict[Host, Namespace]:
 
 
 def _serve(host: Namespace) -> None:
-    server = host.spawn(f"iperf3 --server --one-off -p {PORT}", stdout=subprocess.DEVNULL)
+    silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    server = host.spawn(f"iperf3 --server --one-off -p {PORT}", **silent)
     while not host.run(f"ss -Hlt sport {PORT}"):
         if server.poll() is not None:
             raise BenchError(f"the iperf3 server ended with status {server.returncode}")

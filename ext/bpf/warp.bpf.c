@@ -59,8 +59,11 @@ WARP_INLINE void read_socket(struct sock *sk, struct warp_socket *socket)
 		tp->snd_nxt - tp->snd_una - (tp->packets_out - in_flight) * segment_bytes;
 	u32 flags = 0;
 
+	/* This ACK has just made some room, even in a window that is always full. */
 	if (tp->write_seq - tp->snd_nxt >= segment_bytes)
-		flags = peer_room_bytes < (s32)segment_bytes ? WARP_RECEIVER_LIMITED : WARP_HUNGRY;
+		flags = peer_room_bytes < (s32)(tp->snd_wnd / 8 + 4 * segment_bytes)
+				? WARP_RECEIVER_LIMITED
+				: WARP_HUNGRY;
 	if (tp->lost_out > tp->retrans_out)
 		flags = WARP_HUNGRY;
 	if (in_flight + in_flight / 16 + WARP_MIN_WINDOW >= tp->snd_cwnd)

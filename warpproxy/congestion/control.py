@@ -204,10 +204,10 @@ class CongestionControl:
                 statuses.append(self._engine.status(path_id, _now_us()))
         return [status for status in statuses if status]
 
-    def history(self, path_id: int) -> list[PathSample]:
-        """A path's last minute, oldest first. Empty if the path has expired."""
+    def history(self, path_id: int, seconds: float = 60) -> list[PathSample]:
+        """A path's last `seconds`, a minute at most, oldest first. Empty if the path has expired."""
         with self._lock:
-            return self._engine.history(path_id, _now_us())
+            return self._engine.history(path_id, _now_us(), seconds)
 
     def record(self, path_id: int) -> Recorder:
         """Collect a path's reports from now on. Raises KeyError for an unknown path."""

@@ -36,7 +36,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
 
 @cache
 def load() -> ctypes.CDLL:
-    """Raises OSError if libbpf 1 is not installed. It is silent unless WARPPROXY_DEBUG_BPF is set."""
+    """Raises OSError without libbpf 1, which is silent unless WARPPROXY_DEBUG_BPF is set."""
     library = ctypes.CDLL("libbpf.so.1", use_errno=True)
     for name, (result, arguments) in _SIGNATURES.items():
         function = getattr(library, name)

@@ -3,8 +3,7 @@ from warpbench.sim._tcp import Connection
 from warpbench.sim._warp import Proxy
 
 def run(
-    forward: list[Direction],
-    back: list[Direction],
+    directions: list[Direction],
     connections: list[Connection],
     proxies: list[Proxy],
     now_ns: int,

@@ -25,6 +25,7 @@ class Simulation:
         seed: int = 1,
         other_lanes: Sequence[LinkSpec] = (),
         interval_ms: float = 100,
+        loses_both_ways: bool = False,
     ) -> None:
         """`other_lanes` are further delay lines behind the first link's bottleneck."""
         self._links = links
@@ -33,14 +34,14 @@ class Simulation:
             [
                 Direction(
                     link,
-                    f"{seed}/{index}",
-                    carries_data=carries_data,
+                    f"{seed}/{index}" + ("/back" if loses_both_ways and not is_forward else ""),
+                    carries_data=is_forward or loses_both_ways,
                     other_lanes=() if index else other_lanes,
                     interval_ms=interval_ms,
                 )
                 for index, link in enumerate(links)
             ]
-            for carries_data in (True, False)
+            for is_forward in (True, False)
         )
         self._connections: list[Connection] = []
         self._proxies: list[Proxy] = []
@@ -66,6 +67,7 @@ class Simulation:
         lane: int = 0,
         peer: int = 2,
         after_s: float = 0,
+        backwards: bool = False,
     ) -> Connection:
         """A flow to 10.0.0.`peer`, which sends its first packet a handshake from now."""
         if isinstance(sender, Proxy):
@@ -73,10 +75,13 @@ class Simulation:
         else:
             algorithm = Cubic() if sender == "cubic" else Bbr()
         spec = self._lanes[lane] if lane else self._links[link]
+        there, back = self._forward[link], self._back[link]
+        if backwards:
+            there, back = back, there
         connection = Connection(
             algorithm,
-            self._forward[link],
-            self._back[link],
+            there,
+            back,
             len(self._connections),
             lane=lane,
             ecn=spec.ecn_ms > 0,
@@ -89,7 +94,7 @@ class Simulation:
 
     def advance(self, duration_s: float) -> None:
         until_ns = self._now_ns + round(duration_s * 1e9)
-        run(self._forward, self._back, self._connections, self._proxies, self._now_ns, until_ns)
+        run(self._forward + self._back, self._connections, self._proxies, self._now_ns, until_ns)
         self._now_ns = until_ns
 
     def goodputs_mbps(self, connections: Sequence[Connection], duration_s: float) -> list[float]:

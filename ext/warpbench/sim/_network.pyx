@@ -3,11 +3,11 @@
 from libc.stdint cimport int64_t
 
 from warpbench._link cimport Direction, Packet
-from warpbench.sim._tcp cimport Connection
+from warpbench.sim._tcp cimport SEGMENT_BYTES, Connection
 from warpbench.sim._warp cimport Proxy
 
 
-def run(list forward, list back, list connections, list proxies, int64_t now_ns, int64_t until_ns):
+def run(list directions, list connections, list proxies, int64_t now_ns, int64_t until_ns):
     """Play every event from `now_ns` up to `until_ns`. A connection's index is its place."""
     cdef Direction direction
     cdef Connection connection
@@ -16,15 +16,14 @@ def run(list forward, list back, list connections, list proxies, int64_t now_ns,
     cdef int64_t next_ns
     while now_ns < until_ns:
         next_ns = until_ns
-        for direction in forward:
+        for direction in directions:
             while direction.receive(now_ns, &packet):
-                if not packet.dropped:
-                    connection = connections[packet.tag & 0xFFFF]
+                connection = connections[packet.tag & 0xFFFF]
+                if packet.dropped:
+                    continue
+                if packet.size_bytes > SEGMENT_BYTES:
                     connection.on_data(now_ns, packet.tag >> 16, packet.ce_marked)
-        for direction in back:
-            while direction.receive(now_ns, &packet):
-                if not packet.dropped:
-                    connection = connections[packet.tag & 0xFFFF]
+                else:
                     connection.on_ack(now_ns, packet.tag >> 16)
         for proxy in proxies:
             if proxy.next_event_ns() <= now_ns:
@@ -34,8 +33,6 @@ def run(list forward, list back, list connections, list proxies, int64_t now_ns,
             if connection.next_event_ns() <= now_ns:
                 connection.act(now_ns)
             next_ns = min(next_ns, connection.next_event_ns())
-        for direction in forward:
-            next_ns = min(next_ns, direction.next_event_ns())
-        for direction in back:
+        for direction in directions:
             next_ns = min(next_ns, direction.next_event_ns())
         now_ns = max(next_ns, now_ns)

@@ -7,7 +7,7 @@ the jitter has had time to cancel.
 """
 
 cimport cython
-from libc.math cimport INFINITY, exp, fabs
+from libc.math cimport INFINITY, exp, fabs, sqrt
 
 from warpproxy.congestion._noise cimport SCALES, Noise
 from warpproxy.congestion._timeline cimport Bin, Timeline
@@ -70,6 +70,10 @@ cdef class Classifier:
         self._based_at_count = self._timeline.count
         self.queue_s = self.sure_queue_s = self.lasting_queue_s = 0
 
+    cdef bint is_smooth(self, double margin_s) noexcept:
+        """No rougher than a wire and two busy hosts."""
+        return self.noise.swing_s < min(margin_s, max(self.base_s / 4, 2 * BURST_S))
+
     cdef double error_s(self, int bins) noexcept:
         return 0 if self.forced == ALL_CONGESTION else self.noise.error_s(bins)
 
@@ -77,7 +81,8 @@ cdef class Classifier:
         cdef double best_cost_s = INFINITY, cost_s
         cdef int scale
         for scale in range(1, SCALES):
-            cost_s = self.error_s(1 << scale) + WAITING_COST * self._bin_s * (1 << scale)
+            cost_s = sqrt(self.noise.power_s2 / (1 << scale))
+            cost_s += WAITING_COST * self._bin_s * (1 << scale)
             # A longer window must earn its place by a clear gain.
             if cost_s + BURST_S / 8 < best_cost_s:
                 best_cost_s, self.window_bins = cost_s, 1 << scale
@@ -114,7 +119,7 @@ cdef class Classifier:
         self.sure_queue_s = min(self.sure_queue_s, bound_s)
 
     cdef void _judge(self, double elapsed_s, double packet_s) noexcept:
-        cdef double limit_s = CONGESTED_ABOVE * self.base_s + self.window_error_s
+        cdef double limit_s = max(CONGESTED_ABOVE * self.base_s + self.window_error_s, BURST_S)
         self.lasting_queue_s += (self.queue_s - self.lasting_queue_s) * (
             1 - exp(-elapsed_s / min(FLEETING_S, 2 * self.base_s + self.jitter_s))
         )

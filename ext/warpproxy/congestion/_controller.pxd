@@ -30,11 +30,12 @@ cdef class Controller:
     cdef Startup _startup
     cdef WindowLaw _window_law
     cdef uint64_t _random
-    cdef double _now_s, _entered_s, _calm_from_s, _next_probe_s
+    cdef double _now_s, _entered_s, _calm_from_s, _answered_s, _next_probe_s
     cdef Totals _entered_totals
     cdef double _cruise_gain, _loss_caution
     # Probing
     cdef int _probe_step
+    cdef double _room_evidence
     cdef double _probe_s, _pulse_end_s, _reference_s, _reference_error_s
     # Draining
     cdef Cause _cause
@@ -56,6 +57,8 @@ cdef class Controller:
     cdef void step(self) noexcept
     cdef void observe(self) noexcept
     cdef double margin_s(self) noexcept
+    cdef double _grain_s(self) noexcept
+    cdef bint _is_coarse(self) noexcept
     cdef double _round_s(self) noexcept
     cdef void _enter(self, State state) noexcept
     cdef void _start(self) noexcept
@@ -63,7 +66,6 @@ cdef class Controller:
     cdef void _cruise(self) noexcept
     cdef void _begin_probe(self, int step, int reference_bins) noexcept
     cdef void _probe(self) noexcept
-    cdef double _built_s(self, Bin *seen) noexcept
     cdef bint _answer_congestion(self, double own_queue_s) noexcept
     cdef void _begin_drain(self, Cause cause) noexcept
     cdef void _drain(self) noexcept
@@ -71,6 +73,9 @@ cdef class Controller:
     cdef void _plan_drain(self) noexcept
     cdef void _judge_drain(self, double level_s) noexcept
     cdef void _watch_for_collapse(self) noexcept
+    cdef bint _was_reordering(self) noexcept
+    cdef bint _ride_if_unsteady(self) noexcept
+    cdef bint _is_fading(self) noexcept
     cdef bint _was_false_alarm(self) noexcept
     cdef void _begin_window_law(self, State state) noexcept
     cdef void _follow_window_law(self) noexcept

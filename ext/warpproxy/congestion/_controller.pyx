@@ -21,9 +21,9 @@ from libc.math cimport INFINITY, exp, fabs, hypot, sqrt
 
 from warpproxy.congestion._classifier cimport ALL_CONGESTION, ALL_JITTER, NOT_FORCED, Classifier
 from warpproxy.congestion._loss cimport LossMeter
-from warpproxy.congestion._protocol cimport WARP_HUNGRY, WARP_TIMED_OUT
+from warpproxy.congestion._protocol cimport WARP_HUNGRY, WARP_REORDERED, WARP_TIMED_OUT
 from warpproxy.congestion._startup cimport Startup
-from warpproxy.congestion._timeline cimport BINS, Bin, Timeline, clamp, lower_mean
+from warpproxy.congestion._timeline cimport BINS, Bin, Timeline, Totals, clamp, lower_mean
 from warpproxy.congestion._window cimport WindowLaw
 
 STATE_NAMES = ("startup", "cruise", "probe", "drain", "ride", "compete")
@@ -40,10 +40,15 @@ cdef double CRUISE_GAIN = 0.99
 cdef double CRUISE_GAIN_AFTER_LOSS = 0.98
 cdef double PROBE_GAIN = 0.25
 # A probe must stand this many standard errors out of the jitter.
-cdef double PROBE_ERRORS = 4
+cdef double PROBE_ERRORS = 2.5
+cdef double BURST_S = 0.001
+cdef double LARGE_BURSTS_UNDER_S = 0.003
+# The window covers a stall this long. A longer one is an outage, and a window for it is bloat.
+cdef double LONGEST_STALL_S = 0.25
 cdef double DRAIN_GAIN = 0.5
-# A probe that left less than this part of itself in the queue found the link far from full.
-cdef double ROOM_FOUND = 0.8
+# The log of the odds at which we believe that the link is far from full.
+cdef double ROOM_EVIDENCE = 2
+cdef double BET_GAIN = 0.15
 # A capacity that collapses twice within about a second cannot be paced to.
 cdef double COLLAPSE_MEMORY_S = 3
 cdef double VOLATILE_COLLAPSES = 1.6
@@ -75,8 +80,12 @@ cdef class Controller:
     cdef void resume(self, double now_s) noexcept:
         """After a pause the model stands, but whatever we were waiting to see is gone."""
         self._now_s = now_s
+        if self.state == DRAIN and (self._cause == QUEUE or self._cause == LOSS):
+            # The cut was never confirmed, and a burst's end is a poor place to measure.
+            self.capacity = max(self.capacity, sqrt(self.capacity * self._trusted_capacity))
         if self.state == PROBE or self.state == DRAIN:
             self._enter(CRUISE)
+        self._classifier.disturb(now_s, now_s + self._classifier.jitter_s)
         self._loss.forgive()
 
     cdef void step(self) noexcept:
@@ -85,10 +94,14 @@ cdef class Controller:
         self._now_s = newest.end_s
         self._loss.update(
             self._round_s(),
-            (self.state == CRUISE or self.state == DRAIN)
-            and newest.sent_at_s > self._calm_from_s,
+            (self.state == CRUISE or self.state == DRAIN) and newest.sent_at_s > self._calm_from_s
+            or self.state == RIDE and self._window_law.has_room,
         )
-        if self.state == STARTUP:
+        if newest.sent_at_s < self._answered_s:
+            self._loss.forgive()
+        if CRUISE <= self.state <= DRAIN and self._is_fading():
+            self._begin_window_law(RIDE)
+        elif self.state == STARTUP:
             self._start()
         elif self.state == CRUISE:
             self._cruise()
@@ -128,9 +141,15 @@ cdef class Controller:
     cdef double margin_s(self) noexcept:
         """The queue that a first probe builds: small, yet clear of the packets' own grain."""
         cdef double round_s = self._round_s()
-        cdef double grain_s = max(4 * self._timeline.segment_bytes / self.capacity, 0.002)
         cdef double margin_s = MARGIN_S * sqrt(MARGIN_RATE / self.capacity)
-        return max(min(margin_s, round_s / 5), grain_s, round_s / 16)
+        return max(min(margin_s, round_s / 5), self._grain_s(), round_s / 16)
+
+    cdef double _grain_s(self) noexcept:
+        return max(4 * self._timeline.segment_bytes / self.capacity, 2 * BURST_S)
+
+    cdef bint _is_coarse(self) noexcept:
+        """A round trip holds so few bursts that only ACKs can space them well."""
+        return self._classifier.forced == NOT_FORCED and self._round_s() < 2 * self._grain_s()
 
     cdef double _round_s(self) noexcept:
         """A usual round trip with no queue."""
@@ -144,11 +163,18 @@ cdef class Controller:
 
     cdef void _start(self) noexcept:
         cdef bint full = self._startup.link_is_full()
-        self.capacity = self._startup.best_rate
+        self.capacity = max(self._startup.best_rate, self._startup.guessed_rate)
+        self._classifier.disturb(0, self._now_s)
         if full:
             self.capacity = self._startup.capacity()
+            self._room_evidence = ROOM_EVIDENCE / 2
             self._cruise_gain = CRUISE_GAIN
-            self._begin_drain(FULL_START)
+            if self._is_coarse() or self._is_fading() and (
+                self._classifier.noise.swing_s > self._classifier.base_s / 2
+            ):
+                self._begin_window_law(RIDE)
+            else:
+                self._begin_drain(FULL_START)
 
     cdef void _begin_cruise(self) noexcept:
         self._enter(CRUISE)
@@ -163,7 +189,9 @@ cdef class Controller:
         cdef Classifier classifier = self._classifier
         if self._answer_congestion(0):
             return
-        if (
+        if self._is_coarse():
+            self._begin_window_law(RIDE)
+        elif (
             self._now_s >= self._next_probe_s
             and classifier.steady_bins >= classifier.window_bins
             and self._timeline.flags & WARP_HUNGRY
@@ -178,6 +206,7 @@ cdef class Controller:
             self._reference_s = self._timeline.level_s(0, reference_bins)
             self._reference_error_s = classifier.error_s(reference_bins)
         self._enter(PROBE)
+        self._timeline.totals.built_s = self._timeline.back(0).totals.built_s = 0
         self._probe_step = step
         self._probe_s = min(first_s * (1 << min(step, 8)), max(self._round_s(), 4 * first_s))
         cdef double gain = min(PROBE_GAIN * (1 << min(step, 8)), 1)
@@ -186,19 +215,18 @@ cdef class Controller:
         classifier.disturb(self._now_s, self._pulse_end_s)
         self._calm_from_s = INFINITY
 
-    cdef double _built_s(self, Bin *seen) noexcept:
-        """The queue that the probe had built for that bin's packets, if the capacity is right."""
-        cdef double sent_bytes = seen.sent_before_bytes - self._entered_totals.sent_bytes
-        return sent_bytes / self.capacity - (seen.sent_at_s - self._entered_s)
-
     cdef void _probe(self) noexcept:
         cdef Timeline timeline = self._timeline
         cdef Classifier classifier = self._classifier
         cdef Bin *newest = timeline.back(0)
         if self._answer_congestion(
-            max(self._built_s(newest), self._probe_s) + max(self._reference_s - classifier.base_s, 0)
+            max(newest.built_before_s, self._probe_s) + max(self._reference_s - classifier.base_s, 0)
         ):
             return
+        # A stall or a gap in the data lets the probe's queue run out, so top it up.
+        cdef double missing_s = self._probe_s - timeline.totals.built_s
+        if self._now_s >= self.pulse_until_s and missing_s > self._probe_s / 4 + self._grain_s() / 2:
+            self.pulse_until_s = self._now_s + missing_s / (max(self.pulse_rate / self.capacity - 1, PROBE_GAIN))
         cdef int age, bins = classifier.steady_bins
         if newest.sent_at_s < self._pulse_end_s or not 0 < bins < timeline.depth or (
             timeline.back(bins - 1).sent_at_s < self._entered_s
@@ -208,32 +236,49 @@ cdef class Controller:
             return
 
         cdef double built_s = 0
+        cdef double unbuilt_s[BINS]
         for age in range(bins):
-            built_s += max(self._built_s(timeline.back(age)), 0) / bins
+            built_s += max(timeline.back(age).built_before_s, 0) / bins
+            unbuilt_s[age] = timeline.back(age).rtt_s - max(timeline.back(age).built_before_s, 0)
         cdef double lost_s = max(
             self._loss.excess_bytes(&self._entered_totals)
             - self._loss.doubt_packets() * timeline.segment_bytes / 2,
             0,
         ) / self.capacity
         # The part of the probe that the link took in its stride.
-        cdef double carried_s = built_s - lost_s - (timeline.level_s(0, bins) - self._reference_s)
+        cdef double carried_s = self._reference_s - lower_mean(unbuilt_s, bins) - lost_s
         if classifier.forced == ALL_JITTER:
             carried_s = built_s
         cdef double error_s = hypot(classifier.error_s(bins), self._reference_error_s)
+        error_s += max(timeline.segment_bytes / self.capacity, BURST_S / 2) / 2
         cdef double waited_s = newest.sent_at_s - self._pulse_end_s
-        cdef bint enough = bins >= classifier.window_bins and waited_s > self._round_s() / 4
-        cdef bint found_room = carried_s > ROOM_FOUND * self._probe_s - error_s and (
-            carried_s > (2 if enough else 3.5) * error_s + self._probe_s / 4
+        cdef bint enough = bins >= classifier.window_bins and bins >= 4
+        # The log of the odds that the probe vanished, against its having stayed in the queue.
+        # Among other flows part of it vanishes into their share, so we ask for nearly all.
+        cdef double left_s = clamp(2 * error_s, built_s / 8, 0.4 * built_s)
+        cdef double evidence = (carried_s - built_s + left_s) * built_s / (error_s * error_s)
+        cdef bint no_queue = (
+            timeline.level_s(0, bins) - classifier.base_s
+            < self.margin_s() / 2 + 2 * error_s + classifier.jitter_s / 2
+        )
+        cdef bint found_room = built_s > self._probe_s / 2 and no_queue and (
+            evidence + self._room_evidence > ROOM_EVIDENCE * (1 if enough else 2)
         )
         if not (found_room or enough):
             return
 
-        error_s += timeline.segment_bytes / self.capacity / 2
+        self._room_evidence = clamp(self._room_evidence + evidence, 0, 0.75 * ROOM_EVIDENCE)
+        # Too low a capacity is the worse mistake, since too high a one soon shows.
+        if carried_s < 0:
+            error_s *= 3
         carried_s = min(carried_s, built_s) * carried_s ** 2 / (carried_s ** 2 + error_s ** 2)
+        cdef double gain = 0
         if carried_s > 0 or built_s > self._probe_s / 2:
-            self.capacity *= 1 + max(
-                carried_s / (self._pulse_end_s - self._entered_s + 0.7 * waited_s), -0.1
-            )
+            gain = max(carried_s / (self._pulse_end_s - self._entered_s + 0.7 * waited_s), -0.1)
+        # A long wait dilutes what a probe proves, so from the second one on we bet on more.
+        if found_room and self._probe_step and error_s > self.margin_s() / 4:
+            gain = max(gain, min(BET_GAIN * self._probe_step, 0.5))
+        self.capacity *= 1 + gain
         self._loss_caution *= 0.9
         if found_room:
             self._begin_probe(self._probe_step + 1, bins)
@@ -262,7 +307,7 @@ cdef class Controller:
             age += 1
         self._onset_s = timeline.back(age).end_s
         if cause != OUR_PROBE:
-            self._least_drain_s = 0
+            self._least_drain_s *= self.state == DRAIN
             self._evidence_bins = classifier.sure_bins
         if self.state == DRAIN:
             self._evidence_bins = classifier.steady_bins
@@ -277,10 +322,10 @@ cdef class Controller:
                 self._loss_caution = min(self._loss_caution + 1, 4)
         self._enter(DRAIN)
         self._cause = cause
-        self._collapsed = False
         self._capacity_before = self.capacity
         self._measure_capacity()
         self._plan_drain()
+        self._watch_for_collapse()
 
     cdef void _drain(self) noexcept:
         cdef Timeline timeline = self._timeline
@@ -310,13 +355,18 @@ cdef class Controller:
             return
         cdef int bins = classifier.steady_bins
         if not bins or newest.sent_at_s < self._drain_end_s + self._round_s() / 8:
-            self._loss.forgive()
+            return
+        if self._ride_if_unsteady():
+            return
+        if self._loss.alarmed:
+            self._enter(CRUISE)
+            self._begin_drain(LOSS)
             return
         cdef double level_s = timeline.level_s(0, bins)
         cdef double left_s = level_s - classifier.base_s - self.margin_s() / 2
         if (
-            bins >= classifier.window_bins or self._loss.alarmed
-            or fabs(left_s) > 3 * classifier.error_s(bins) and (left_s < 0 or bins >= 4)
+            bins >= classifier.window_bins or left_s < -3 * classifier.error_s(bins)
+            or bins >= 4 and left_s > classifier.jitter_s + 4 * classifier.error_s(bins)
         ):
             self._judge_drain(level_s)
 
@@ -334,14 +384,69 @@ cdef class Controller:
             and not self._loss.alarmed
         )
 
+    cdef bint _was_reordering(self) noexcept:
+        """Most of the packets that we took for lost have turned up twice."""
+        cdef Totals *totals = &self._timeline.totals
+        cdef Totals *before = &self._timeline.back(self._timeline.age_at(self._onset_s)).totals
+        return (
+            totals.duplicate_bytes - before.duplicate_bytes > 2 * self._loss.excess_bytes(before)
+        )
+
     cdef void _watch_for_collapse(self) noexcept:
         """A sudden, lasting queue. Other senders build theirs more slowly."""
-        cdef Bin *newest = self._timeline.back(0)
+        cdef Timeline timeline = self._timeline
+        cdef Bin *newest = timeline.back(0)
+        cdef Totals *before = &timeline.back(timeline.age_at(self._onset_s)).totals
         cdef double queue_s = self._classifier.sure_queue_s
+        # The kernel sends a near peer large bursts, which no lower rate makes fit a small buffer.
+        self._collapsed |= (
+            self._cause == LOSS and self._classifier.base_s < LARGE_BURSTS_UNDER_S
+            and self._classifier.noise.power_s2 < (2 * LARGE_BURSTS_UNDER_S) ** 2 * 4
+            and self._loss.excess_bytes(before) > (newest.totals.sent_bytes - before.sent_bytes) / 20
+        )
         self._collapsed |= (
             self._cause == QUEUE and queue_s > 2 * self.margin_s()
+            and self._classifier.noise.swing_s > 2 * self.margin_s()
+            and not timeline.flags & WARP_REORDERED
             and self._classifier.queue_s > (newest.end_s - self._onset_s) / 3
         )
+
+    cdef bint _is_fading(self) noexcept:
+        """A rough link that keeps packets in order has built a queue far beyond our doing."""
+        cdef Timeline timeline = self._timeline
+        cdef Classifier classifier = self._classifier
+        cdef Bin *newest = timeline.back(0)
+        if classifier.forced != NOT_FORCED or timeline.depth < 2:
+            return False
+        if newest.rtt_max_s > 2 * classifier.base_s + LONGEST_STALL_S and (
+            newest.end_s - timeline.back(1).end_s > LONGEST_STALL_S
+        ):
+            return True
+        if timeline.flags & WARP_REORDERED or classifier.is_smooth(self.margin_s()):
+            return False
+        if self.state == DRAIN and self._cause == FULL_START and (
+            newest.sent_at_s < self._drain_end_s
+        ):
+            return False
+        cdef double own_s = 0
+        if self.state == PROBE or self.state == DRAIN and self._cause == OUR_PROBE:
+            own_s = self._probe_s
+        if self.state == DRAIN and self._cause == FULL_START:
+            # The base was seen at a far lower rate.
+            own_s = min(classifier.jitter_peak_s, classifier.base_s)
+        return timeline.back(timeline.lowest(0, 2)).rtt_s - classifier.base_s > (
+            own_s + 2 * classifier.jitter_s + min(classifier.noise.swing_s, classifier.base_s / 2)
+            + max(2 * self.margin_s(), classifier.base_s / 2)
+        )
+
+    cdef bint _ride_if_unsteady(self) noexcept:
+        self._collapses *= exp((self._collapsed_s - self._now_s) / COLLAPSE_MEMORY_S)
+        self._collapses += self._collapsed
+        self._collapsed, self._collapsed_s = False, self._now_s
+        if self._collapses > VOLATILE_COLLAPSES and self._classifier.forced == NOT_FORCED:
+            self.capacity = max(self.capacity, self._trusted_capacity)
+            self._begin_window_law(RIDE)
+        return self.state == RIDE
 
     cdef void _measure_capacity(self) noexcept:
         """While the link is full, it delivers its capacity."""
@@ -359,34 +464,47 @@ cdef class Controller:
         cdef double sent_rate = sent_bytes / max(newest.sent_at_s - first.sent_at_s, 1e-4)
         cdef double kept = 1 - self._loss.background_ratio
         cdef double grain_s = timeline.segment_bytes / self._capacity_before + 2e-4
-        cdef double rate, error, late_rate
-        cdef int late_age = max(3, age // 3)
+        cdef double carried = max(1 - self._loss.excess_bytes(&first.totals) / sent_bytes, 0.1)
+        cdef double rate = timeline.delivery_rate(age) / kept
+        cdef double error = (2 * classifier.error_s(age // 4) + grain_s) / span_s
+        cdef double late_rate
+        cdef int late_age = min(max(3, age // 3), age)
+        cdef double late_floor_s = timeline.back(timeline.lowest(0, late_age)).rtt_s
+        cdef bint starved = timeline.starved_share(age) > 0.1
+        if starved and (
+            timeline.flags & WARP_REORDERED
+            or sent_rate < self._capacity_before / 3 and self._cause != LOSS
+        ):
+            return
         if self._cause == LOSS and classifier.sure_queue_s < self.margin_s():
-            # Loss is counted exactly, whereas a rate of ACKs has the jitter in it.
-            rate = sent_rate * max(1 - self._loss.excess_bytes(&first.totals) / sent_bytes, 0.1)
+            # Loss is counted exactly, whereas a rate of ACKs has the jitter in it. Yet what
+            # arrived was not lost, whatever the sender took it for.
+            rate = max(max(sent_rate, self._capacity_before) * carried, rate * (1 - error))
             error = 0
-        else:
-            rate = timeline.delivery_rate(age) / kept
-            error = (2 * classifier.error_s(age // 4) + grain_s) / span_s
-            if late_age < age:
-                late_rate = timeline.delivery_rate(late_age) / kept
-                span_s = max(newest.end_s - timeline.back(late_age).end_s, 1e-4)
-                grain_s = timeline.segment_bytes / max(late_rate, 1) + 2e-4
-                if fabs(late_rate / max(rate, 1) - 1) > (
-                    2 * (2 * classifier.error_s(late_age // 4) + grain_s) / span_s
-                ):
-                    rate = late_rate
-        if timeline.starved_share(age) > 0.1:
-            # Only the shortfall tells anything, and only near the capacity.
-            if sent_rate < self._capacity_before / 2:
-                return
+        elif starved or late_floor_s < classifier.base_s + classifier.noise.swing_s:
+            # The link may have idled, so only the shortfall against what we sent tells anything.
             rate *= max(self._capacity_before / sent_rate, 1)
+        else:
+            # The latest part alone, where the capacity has plainly changed within the span.
+            late_rate = timeline.delivery_rate(late_age) / kept
+            span_s = max(newest.end_s - timeline.back(late_age).end_s, 1e-4)
+            grain_s = timeline.segment_bytes / max(late_rate, 1) + 2e-4
+            if fabs(late_rate / max(rate, 1) - 1) > (
+                2 * (2 * classifier.error_s(late_age // 4) + grain_s) / span_s
+            ):
+                rate = late_rate
+        # A slower link must stretch the round trip in proportion, or else lose the difference.
+        rate = max(rate, self._capacity_before * carried * classifier.base_s / max(
+            timeline.level_s(0, 3), classifier.base_s
+        ))
         # Believe a change as far as it stands out from the error of measuring it.
         cdef double change = min(rate / self._capacity_before - 1, 0)
         cdef double size = max(-change / max(1 + change, 0.01), 0.02)
         self.capacity = self._capacity_before * (
             1 + change * size * size / (size * size + error * error)
         )
+        # After a deep cut, the link is more likely than not to have room again.
+        self._room_evidence = ROOM_EVIDENCE / 2 * (self.capacity < 0.75 * self._trusted_capacity)
 
     cdef void _plan_drain(self) noexcept:
         """Hold back the queue that was seen, and what has been added to it since."""
@@ -428,7 +546,12 @@ cdef class Controller:
             self._drain_end_s = min(self._drain_end_s, self._now_s)
         self.pulse_until_s = self._drain_end_s
         classifier.disturb(self._entered_s, self._drain_end_s)
+        # A loss is noticed late where packets overtake each other.
         self._calm_from_s = self._drain_end_s + self._round_s() / 4
+        if timeline.flags & WARP_REORDERED or self._cause == FULL_START:
+            self._calm_from_s += self._round_s() + classifier.jitter_s / 2
+        if self._cause != OUR_PROBE:
+            self._answered_s = self._calm_from_s
 
     cdef void _judge_drain(self, double level_s) noexcept:
         """What draining did to the delay says whose it is."""
@@ -437,13 +560,8 @@ cdef class Controller:
         cdef double left_s = level_s - classifier.base_s
         cdef double margin_s = self.margin_s()
         cdef double error_s = classifier.error_s(classifier.steady_bins)
-        self._collapses *= exp((self._collapsed_s - self._now_s) / COLLAPSE_MEMORY_S)
-        self._collapses += self._collapsed
-        self._collapsed_s = self._now_s
-        if self._collapses > VOLATILE_COLLAPSES and classifier.forced == NOT_FORCED:
-            self.capacity = max(self.capacity, self._trusted_capacity)
-            self._begin_window_law(RIDE)
-            return
+        if self._cause == LOSS and self._was_reordering():
+            self.capacity = self._trusted_capacity
         if classifier.forced != NOT_FORCED or left_s < margin_s / 2 + 2 * error_s:
             self._begin_cruise()
             return
@@ -452,24 +570,30 @@ cdef class Controller:
         cdef double drained_s = timeline.totals.slack_s - self._entered_totals.slack_s
         cdef double fall_s = self._level_before_s - level_s
         cdef int age = timeline.age_at(self._entered_s + level_s)
-        cdef double dip_s = self._level_before_s - timeline.back(timeline.lowest(0, age)).rtt_s
+        cdef double range_s = timeline.range_s(age)
+        cdef double swing_s = classifier.noise.swing_s
         cdef bint lifted = (
-            classifier.noise.swing_s > margin_s
+            swing_s > margin_s
             and level_s < classifier.lowest_s + LIFT_OF_JITTER * classifier.jitter_peak_s
             and -3 * error_s < fall_s < 0.7 * drained_s
         )
-        cdef bint rerouted = (
-            fabs(fall_s) < 3 * error_s + drained_s / 16
-            and dip_s < classifier.noise.swing_s + drained_s / 16
-            and (self._failed_drains > 1 or drained_s > 2 * (classifier.noise.swing_s + margin_s))
+        cdef bint flat = (
+            fabs(fall_s) < 3 * error_s + margin_s / 4
+            and range_s < 1.5 * swing_s + margin_s / 4
+            and self._loss.excess_bytes(&self._entered_totals)
+            <= (self._loss.doubt_packets() + 1) * timeline.segment_bytes
         )
+        # Only a long pause would show in a queue of which little is ours.
+        cdef double telling_s = level_s / 3 + 2 * (swing_s + margin_s)
+        cdef bint rerouted = flat and drained_s > 0.8 * telling_s
         if lifted or rerouted:
             classifier.rebase(level_s, not lifted)
             if self._cause == QUEUE:
                 self.capacity = max(self.capacity, self._trusted_capacity)
             self._collapses = 0
             self._begin_cruise()
-        elif self._failed_drains < 3 or fall_s > left_s and self._failed_drains < 5:
+        elif self._failed_drains < (5 if flat or fall_s > left_s else 3):
+            self._least_drain_s = telling_s if flat else 0
             self._begin_drain(QUEUE if fall_s < 0 else FULL_START)
         else:
             self._begin_window_law(COMPETE)
@@ -484,7 +608,8 @@ cdef class Controller:
             self._window_law.delivery_rate, LEAST_PACKETS_PER_S * self._timeline.segment_bytes
         )
         self.state = COMPETE if self._window_law.competing else RIDE
-        if not needed:
+        if not needed and (self._window_law.stuck or self.state == COMPETE or not self._is_coarse()):
+            self.capacity = max(self.capacity, self._window_law.usual_rate * self._window_law.stuck)
             self._collapses, self._collapsed_s = self._window_law.unsteady, self._now_s
             self._begin_drain(FULL_START)
 
@@ -492,7 +617,9 @@ cdef class Controller:
         cdef Classifier classifier = self._classifier
         self.capacity = max(self.capacity, LEAST_PACKETS_PER_S * self._timeline.segment_bytes)
         # Jitter widens the window, and never raises the rate.
-        cdef double flight_s = 1.25 * classifier.base_s + 2 * classifier.jitter_peak_s
+        cdef double flight_s = 1.25 * classifier.base_s + min(
+            2 * classifier.jitter_peak_s, LONGEST_STALL_S + classifier.base_s
+        )
         if self.state == STARTUP:
             self.rate = STARTUP_GAIN * self.capacity
             self.window_bytes = self.rate * (classifier.base_s + classifier.jitter_peak_s + 0.001)

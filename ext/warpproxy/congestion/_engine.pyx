@@ -100,9 +100,9 @@ cdef class Engine:
         cdef Path path = self._paths.get(path_id)
         return None if path is None else path.status(now_us * 1e-6)
 
-    def history(self, path_id, uint64_t now_us):
+    def history(self, path_id, uint64_t now_us, double span_s=60):
         cdef Path path = self._paths.get(path_id)
-        return [] if path is None else path.meter.history(now_us * 1e-6)
+        return [] if path is None else path.meter.history(now_us * 1e-6, span_s)
 
     def recorders(self, path_id):
         return (<Path>self._paths[path_id]).recorders
@@ -206,7 +206,11 @@ cdef class Engine:
         if now_s - path.compared_s < max(8 * rtt_s, 0.25) or not path.is_steered():
             return
         path.compared_s = now_s
-        strangers, offset_s = find_strangers(path.active_flows, path.controller.margin_s() / 5)
+        # Under reordering each flow times its own selection of packets, and mistakes some for lost.
+        cdef double tolerance_s = path.controller.margin_s() / 5
+        if path.reorders():
+            tolerance_s += path.classifier.jitter_s / 2
+        strangers, offset_s = find_strangers(path.active_flows, tolerance_s, not path.reorders())
         if not strangers:
             return
         cdef list siblings = self._paths_of_peer[path.peer]
@@ -219,7 +223,11 @@ cdef class Engine:
                 home, nearest_s = sibling, fabs(sibling.classifier.mean_rtt_s - rtt_s - offset_s)
         if home is None:
             home = self._new_path(path.peer, now_s)
-            home.inherit(path, len(strangers) / <double>len(path.active_flows))
+            home.inherit(
+                path,
+                sum([flow.delivered_packets for flow in strangers])
+                / max(sum([flow.delivered_packets for flow in path.active_flows]), 1),
+            )
         for flow in strangers:
             if flow.path is path:
                 path.leave(flow)

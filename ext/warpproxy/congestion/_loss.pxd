@@ -6,7 +6,7 @@ cdef class LossMeter:
     cdef Timeline _timeline
     cdef Forced _forced
     cdef Totals _seen
-    cdef double _seen_s
+    cdef double _seen_s, _timed_out_s
     cdef double _calm_lost_packets, _calm_packets
     cdef double _recent_duplicates, _peak_duplicates
     cdef double _surplus_packets

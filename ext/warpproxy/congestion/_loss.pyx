@@ -22,6 +22,7 @@ cdef double CHANCE_PACKETS = 5
 # The background is the mean over this many packets, which gives 0.5% to within a fifth.
 cdef double BACKGROUND_PACKETS = 6000
 cdef double DUPLICATE_MEMORY_S = 2
+cdef double SILENCE_S = 0.2
 
 
 @cython.final
@@ -40,7 +41,7 @@ cdef class LossMeter:
         cdef double packets = (
             (totals.delivered_bytes - self._seen.delivered_bytes) / segment_bytes + lost
         )
-        cdef double elapsed_s = newest.end_s - self._seen_s
+        cdef double elapsed_s = min(newest.end_s - self._seen_s, rtt_s)
         self.marked = totals.marked_bytes > self._seen.marked_bytes
         self._recent_duplicates *= exp(-elapsed_s / (2 * rtt_s))
         self._recent_duplicates += (
@@ -49,9 +50,12 @@ cdef class LossMeter:
         self._peak_duplicates = max(
             self._recent_duplicates, self._peak_duplicates * exp(-elapsed_s / DUPLICATE_MEMORY_S)
         )
+        # An outage loses everything in flight, which says nothing about the rate.
+        cdef bint silent = newest.end_s - self._seen_s > 2 * rtt_s + SILENCE_S
         self._seen, self._seen_s = totals[0], newest.end_s
-        # A timeout writes off everything in flight, which says nothing about the rate.
-        if self._timeline.flags & WARP_TIMED_OUT or self._forced == ALL_JITTER:
+        if self._timeline.flags & WARP_TIMED_OUT or silent and self._timeline.depth > 1:
+            self._timed_out_s = newest.end_s
+        if newest.sent_at_s < self._timed_out_s + rtt_s or self._forced == ALL_JITTER:
             self.forgive()
             return
 

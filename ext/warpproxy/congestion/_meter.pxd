@@ -34,6 +34,6 @@ cdef class Meter:
     cdef Limit usual_limit(self, double now_s) noexcept
     cdef double delivery_rate(self, double now_s) noexcept
     cdef double loss_ratio(self) noexcept
-    cdef list history(self, double now_s)
+    cdef list history(self, double now_s, double span_s)
     cdef object verdict(self)
     cdef object limiter(self, double now_s)

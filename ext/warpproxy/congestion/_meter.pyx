@@ -13,7 +13,6 @@ cdef tuple VERDICTS = (Verdict.CLEAR, Verdict.JITTER, Verdict.CONGESTION, Verdic
 cdef tuple LIMITERS = (Limiter.SENDER, Limiter.RECEIVER, Limiter.CONGESTION, Limiter.OPERATOR)
 
 cdef double POINT_EVERY_S = 0.1
-cdef double HISTORY_S = 60
 cdef long MOST_POINTS = 600
 cdef double RATE_MEMORY_S = 1
 cdef double LIMIT_MEMORY_S = 2
@@ -69,9 +68,9 @@ cdef class Meter:
         self._point_count += 1
         point.time_s = newest.end_s
         point.rtt_s = self._rtt_sum_s / self._rtt_count
-        point.floor_s = classifier.base_s + classifier.queue_s
+        point.floor_s = classifier.base_s + classifier.lasting_queue_s
         point.base_s = classifier.base_s
-        point.queue_s = classifier.queue_s
+        point.queue_s = classifier.lasting_queue_s
         point.jitter_s = classifier.jitter_s
         point.delivery_rate = delivered_bytes / span_s
         point.verdict = classifier.jittery + 2 * classifier.congested
@@ -112,13 +111,13 @@ cdef class Meter:
     cdef object limiter(self, double now_s):
         return LIMITERS[<int>self.usual_limit(now_s)]
 
-    cdef list history(self, double now_s):
+    cdef list history(self, double now_s, double span_s):
         cdef list samples = []
         cdef Point point
         cdef long index
         for index in range(max(self._point_count - MOST_POINTS, 0), self._point_count):
             point = self._points[index % MOST_POINTS]
-            if now_s - point.time_s <= HISTORY_S:
+            if now_s - point.time_s <= span_s:
                 samples.append(
                     PathSample(
                         age_s=max(now_s - point.time_s, 0),

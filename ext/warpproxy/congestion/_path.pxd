@@ -13,13 +13,13 @@ cdef class Path:
     cdef Timeline _timeline
     cdef LossMeter _loss
     cdef bint _steers, _local, _idle
-    cdef double _reported_s, _bin_start_s, _troubled_s, _fast_s
+    cdef double _reported_s, _bin_start_s, _troubled_s, _fast_s, _reordered_s
     # The bin under way
     cdef double _samples, _rtt_sum_s, _acked_at_sum_s, _rtt_max_s, _rtt_min_s
     cdef double _light_bytes, _lead_s, _sampled_rtt_s
     cdef unsigned _flags
     # Sharing out the orders
-    cdef int _hungry_now, _claimants
+    cdef int _delayed_bins, _hungry_now, _claimants
     cdef double _light_rate, _share, _inherited_rate
     cdef long long _retransmitted_packets
 
@@ -36,6 +36,7 @@ cdef class Path:
 
     cdef void set_limits(self, object max_rate_bps, object max_loss_ratio)
     cdef void inherit(self, Path parent, double share) noexcept
+    cdef bint reorders(self) noexcept
     cdef bint is_steered(self) noexcept
     cdef void join(self, Flow flow)
     cdef void leave(self, Flow flow)
@@ -49,4 +50,4 @@ cdef class Path:
     cdef int _close_bin(self, double now_s) except -1
     cdef void _count_slack(self, double span_s) noexcept
     cdef void _share_out(self, double now_s, double span_s)
-    cdef void _judge_locality(self, double now_s) noexcept
+    cdef void _judge_locality(self, double now_s)

@@ -6,7 +6,7 @@ from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memcpy
 
 from warpproxy.congestion._classifier cimport Classifier
-from warpproxy.congestion._controller cimport Controller
+from warpproxy.congestion._controller cimport STARTUP, Controller
 from warpproxy.congestion._flow cimport Flow
 from warpproxy.congestion._loss cimport LossMeter
 from warpproxy.congestion._meter cimport CONGESTION, OPERATOR, RECEIVER, SENDER, Meter
@@ -40,6 +40,7 @@ cdef double FAST_RATE = 125e6
 # How long a near path must be fast and lose nothing before it is left alone again.
 cdef double CALM_S = 2
 cdef double LARGEST_BURST_BYTES = 65536
+cdef double REORDERING_MEMORY_S = 30
 cdef unsigned BACKLOGGED = WARP_HUNGRY | WARP_RECEIVER_LIMITED
 
 
@@ -55,7 +56,7 @@ cdef class Path:
         self._idle = True
         self._share = 1
         self._reported_s = self.compared_s = now_s
-        self._fast_s = self._troubled_s = -INFINITY
+        self._fast_s = self._troubled_s = self._reordered_s = -INFINITY
         self._rtt_min_s = INFINITY
         self._timeline = Timeline()
         self.classifier = Classifier(self._timeline, forced)
@@ -74,7 +75,12 @@ cdef class Path:
     cdef void inherit(self, Path parent, double share) noexcept:
         """Begin with the flows that `parent` gives up, at the rate that they had there."""
         self._inherited_rate = parent.controller.capacity * share
-        parent.controller.capacity -= self._inherited_rate
+        # The flows that stay were held to the others' pace, and the mixture passed for jitter.
+        parent.classifier.noise.forget()
+        parent.controller.begin(parent._reported_s, parent.controller.capacity * (1 - share) / 2)
+
+    cdef bint reorders(self) noexcept:
+        return self._reported_s - self._reordered_s < REORDERING_MEMORY_S
 
     cdef bint is_steered(self) noexcept:
         return self._steers and not self._local
@@ -128,8 +134,18 @@ cdef class Path:
         if not flow.active:
             flow.active = True
             self.active_flows.append(flow)
+        if report.flags & WARP_REORDERED:
+            self._reordered_s = now_s
         if not report.rtt_samples:
-            return False
+            # Repairs cannot be timed, and while nothing else is sent the orders must not freeze.
+            if self._samples or not timeline.count or not report.delivered_bytes or (
+                now_s - self._bin_start_s < max(self.classifier.mean_rtt_s, self._bin_s())
+            ):
+                return False
+            self._samples, self._acked_at_sum_s = 1, now_s - self._bin_start_s
+            self._rtt_sum_s = self._rtt_max_s = timeline.back(0).rtt_s
+            self._close_bin(now_s)
+            return True
 
         cdef double rtt_s = max(report.rtt_mean_us, 1) * 1e-6, offset_s
         if timeline.depth and report.flags & WARP_HUNGRY:
@@ -191,14 +207,20 @@ cdef class Path:
         cdef Controller controller = self.controller
         cdef double span_s = max(now_s - self._bin_start_s, 1e-6)
         cdef double rtt_s = self._rtt_sum_s / self._samples
-        cdef double spread_s = self._rtt_max_s - rtt_s
+        cdef double spread_s = self._rtt_max_s - rtt_s, flight_s
         cdef double acked_at_s = self._bin_start_s + self._acked_at_sum_s / self._samples
         self._sampled_rtt_s = rtt_s
         if timeline.count:
             self._count_slack(span_s)
         # Where packets overtake, only the fastest are timed. What is in flight counts them all.
-        if self._flags & WARP_REORDERED and self._steers and timeline.in_flight_bytes > 0:
-            rtt_s, acked_at_s = max(rtt_s, timeline.flight_time_s(now_s)), now_s
+        if self.reorders():
+            self._flags |= WARP_REORDERED
+        if self._flags & WARP_REORDERED and self.is_steered():
+            flight_s = timeline.flight_time_s(now_s)
+            if not self._hungry_now:
+                # Behind a burst's last packet only the stragglers are left.
+                flight_s = min(flight_s, self.classifier.base_s)
+            rtt_s, acked_at_s = max(rtt_s, flight_s), now_s
         timeline.flags = self._flags
         timeline.add(now_s, acked_at_s, rtt_s, rtt_s + spread_s)
         self.classifier.update(
@@ -229,7 +251,9 @@ cdef class Path:
         cdef double burst_s = max(2 * timeline.segment_bytes / capacity, 0.001)
         if self._flags & WARP_NEAR:
             burst_s += LARGEST_BURST_BYTES / capacity
-        self._lead_s += sent_bytes / capacity - span_s
+        cdef double ahead_s = sent_bytes / capacity - span_s
+        timeline.totals.built_s = max(timeline.totals.built_s + ahead_s, -burst_s)
+        self._lead_s += ahead_s
         timeline.totals.slack_s += max(-self._lead_s, 0)
         self._lead_s = clamp(self._lead_s, 0, burst_s)
 
@@ -257,7 +281,7 @@ cdef class Path:
         cdef double left = 1 - self._light_rate / max(self.controller.rate, 1)
         self._share = max(left / max(self._claimants, 1), 1.0 / max(kept, 1))
 
-    cdef void _judge_locality(self, double now_s) noexcept:
+    cdef void _judge_locality(self, double now_s):
         """A near path runs unpaced for as long as it is fast, or else neither loses nor queues."""
         cdef Timeline timeline = self._timeline
         cdef Bin *newest = timeline.back(0)
@@ -271,13 +295,19 @@ cdef class Path:
         cdef bint limited = self.controller.max_rate < INFINITY
         if rate > FAST_RATE:
             self._fast_s = now_s
-        if lossy:
+        # One late bin is a busy processor.
+        self._delayed_bins = self._delayed_bins + 1 if delayed else 0
+        if lossy or self._delayed_bins > 1:
             self._troubled_s = now_s
         if not self._steers:
             return
         if not self._local:
-            self._local = not limited and rate > FAST_RATE and now_s - self._troubled_s > CALM_S
-        elif limited or (lossy or delayed) and timeline.depth > 1 and now_s - self._fast_s > 0.2:
+            self._local = not limited and now_s - self._troubled_s > CALM_S and (
+                rate > FAST_RATE or self.controller.state == STARTUP
+            )
+        elif limited or (lossy or self._delayed_bins > 1) and timeline.depth > 1 and (
+            now_s - self._fast_s > 0.2 and not self.address.is_loopback
+        ):
             self._local = False
             self.controller.begin(now_s, min(rate, self.controller.max_rate) / 2)
 
@@ -320,7 +350,7 @@ cdef class Path:
             limited_by=self.meter.limiter(now_s),
             rtt_us=classifier.mean_rtt_s * 1e6,
             base_rtt_us=classifier.base_s * 1e6,
-            queue_us=classifier.queue_s * 1e6,
+            queue_us=classifier.lasting_queue_s * 1e6,
             jitter_us=classifier.jitter_s * 1e6,
             delivery_rate_bps=self.meter.delivery_rate(now_s) * 8,
             capacity_bps=controller.capacity * 8,

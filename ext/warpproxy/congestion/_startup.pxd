@@ -13,7 +13,8 @@ cdef class Startup:
     cdef bint _round_held_back
     cdef int _flat_rounds
 
-    cdef double best_rate
+    cdef double best_rate        # delivered
+    cdef double guessed_rate     # what we may assume without evidence
 
     cdef void begin(self, double now_s, double rate) noexcept
     cdef bint link_is_full(self) noexcept

@@ -7,8 +7,8 @@ cimport cython
 
 from warpproxy.congestion._classifier cimport Classifier
 from warpproxy.congestion._loss cimport LossMeter
-from warpproxy.congestion._protocol cimport WARP_HUNGRY
-from warpproxy.congestion._timeline cimport Bin, Timeline
+from warpproxy.congestion._protocol cimport WARP_HUNGRY, WARP_REORDERED
+from warpproxy.congestion._timeline cimport Bin, Timeline, clamp
 
 # Delivery doubles each round until the link is full. Less than this is no growth.
 cdef double GROWTH = 1.25
@@ -24,7 +24,8 @@ cdef class Startup:
         self._loss = loss
 
     cdef void begin(self, double now_s, double rate) noexcept:
-        self.best_rate = self._grown_rate = rate
+        self.guessed_rate = rate
+        self.best_rate = self._grown_rate = self._timeline.segment_bytes
         self._grown_at_s = now_s
         self._flat_rounds = 0
         self._begin_round(now_s)
@@ -43,7 +44,7 @@ cdef class Startup:
         if (
             newest.end_s - self._round_start_s
             < classifier.base_s + min(classifier.queue_s, classifier.base_s / 2)
-            + classifier.jitter_peak_s + 4 * timeline.segment_bytes / self.best_rate
+            + classifier.jitter_peak_s + 4 * timeline.segment_bytes / max(self.best_rate, self.guessed_rate / 4)
         ):
             return False
 
@@ -66,7 +67,12 @@ cdef class Startup:
         cdef int age = self._timeline.age_at(self._grown_at_s)
         if self._timeline.starved_share(age) > 0.1 or age < 2:
             return self.best_rate
-        return max(self._timeline.delivery_rate(age), self.best_rate / 2)
+        cdef double span_s = self._timeline.back(0).end_s - self._timeline.back(age).end_s
+        # Jitter blurs the span's ends. Err high: that shows at once, and erring low does not.
+        cdef double error = self._classifier.jitter_s / 2 / span_s
+        return clamp(
+            self._timeline.delivery_rate(age) * (1 + error), self.best_rate / 2, self.best_rate
+        )
 
     cdef void _sample(self) noexcept:
         cdef Timeline timeline = self._timeline
@@ -76,6 +82,8 @@ cdef class Startup:
             min(self._classifier.jitter_peak_s, self._classifier.mean_rtt_s),
             0.002,
         )
+        if timeline.flags & WARP_REORDERED:
+            span_s = max(span_s, self._classifier.base_s + self._classifier.jitter_peak_s / 2)
         cdef Bin *first = timeline.back(timeline.age_at(newest.end_s - span_s))
         # ACKs can come in a heap, but the link cannot have carried data faster than we sent it.
         span_s = max(span_s, newest.end_s - first.end_s, newest.sent_at_s - first.sent_at_s)

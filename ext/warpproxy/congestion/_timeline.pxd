@@ -29,6 +29,7 @@ cdef struct Totals:
     double marked_bytes
     double starved_s         # time in which no flow had anything to send
     double slack_s           # link time that we left unused on purpose: the most a queue can fall
+    double built_s           # no total: the queue that we have built, if the capacity is right
 
 
 cdef struct Bin:
@@ -36,11 +37,12 @@ cdef struct Bin:
     Totals totals
     double rtt_s             # the mean of the bin's samples
     double rtt_max_s
-    # When the packets behind those samples left, and three of the totals at that moment.
+    # When the packets behind those samples left, and some of the totals at that moment.
     double sent_at_s
     double sent_before_bytes
     double starved_before_s
     double slack_before_s
+    double built_before_s
 
 
 cdef class Timeline:
@@ -62,6 +64,7 @@ cdef class Timeline:
     cdef double flight_time_s(self, double now_s) noexcept
     cdef int age_at(self, double time_s) noexcept
     cdef double level_s(self, int newest_age, int bins) noexcept
+    cdef double range_s(self, int oldest_age) noexcept
     cdef int lowest(self, int newest_age, int oldest_age) noexcept
     cdef double delivery_rate(self, int oldest_age) noexcept
     cdef double starved_share(self, int oldest_age) noexcept

@@ -12,6 +12,7 @@ cdef class Timeline:
         """Sending starts after a pause, which no measurement may span."""
         self.depth = 0
         self._resumed_s = now_s
+        self.totals.built_s = 0
         self._resumed_totals = self.totals
 
     cdef void add(self, double now_s, double acked_at_s, double rtt_s, double rtt_max_s) noexcept:
@@ -39,6 +40,7 @@ cdef class Timeline:
         newest.sent_before_bytes = before.sent_bytes + part * (after.sent_bytes - before.sent_bytes)
         newest.starved_before_s = before.starved_s + part * (after.starved_s - before.starved_s)
         newest.slack_before_s = before.slack_s + part * (after.slack_s - before.slack_s)
+        newest.built_before_s = before.built_s + part * (after.built_s - before.built_s)
 
     cdef double flight_time_s(self, double now_s) noexcept:
         """How long it took to send what is in flight: by Little's law, the mean delay."""
@@ -75,6 +77,14 @@ cdef class Timeline:
         for index in range(bins):
             rtts_s[index] = self.back(newest_age + index).rtt_s
         return lower_mean(rtts_s, bins)
+
+    cdef double range_s(self, int oldest_age) noexcept:
+        """From the lowest to the highest RTT since that bin."""
+        cdef double highest_s = 0
+        cdef int age
+        for age in range(oldest_age + 1):
+            highest_s = max(highest_s, self.back(age).rtt_s)
+        return highest_s - self.back(self.lowest(0, oldest_age)).rtt_s
 
     cdef int lowest(self, int newest_age, int oldest_age) noexcept:
         """The age of the bin with the lowest RTT in that range."""

@@ -12,7 +12,7 @@ cdef class WindowLaw:
     # Stepping aside
     cdef double _aside_from_s, _aside_until_s, _aside_bytes, _next_aside_s, _seen_empty_s
     # Riding
-    cdef double _cushion_s, _steady_since_s, _steady_rate, _rate_checked_s, _patience_s
+    cdef double _cushion_s, _buffer_s, _left_s, _queued_s, _cushioned_s, _steady_since_s, _steady_rate, _rate_checked_s, _patience_s
     # Competing
     cdef double _compete_bytes, _dip_from_s, _dip_until_s, _dip_sent_bytes, _dips
     cdef double _seconds_per_byte, _lost_bytes, _carried_bytes
@@ -20,7 +20,9 @@ cdef class WindowLaw:
 
     cdef double wall_clock_offset_s
     cdef bint competing, unsteady
-    cdef double delivery_rate, rate, pulse_rate, pulse_until_s, window_bytes
+    cdef bint has_room    # there has been next to no queue for a few round trips
+    cdef bint stuck       # the delay stays up, though the window has shrunk
+    cdef double usual_rate, delivery_rate, rate, pulse_rate, pulse_until_s, window_bytes
 
     cdef void begin(self, double rate, bint competing, double margin_s) noexcept
     cdef bint step(self, double margin_s) noexcept

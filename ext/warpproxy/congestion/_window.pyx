@@ -19,7 +19,10 @@ from warpproxy.congestion._protocol cimport WARP_HUNGRY, WARP_TIMED_OUT
 from warpproxy.congestion._timeline cimport Bin, Timeline, clamp
 
 cdef double RATE_MEMORY_S = 0.3
-cdef double LONGEST_CUSHION_S = 0.15
+cdef double USUAL_MEMORY_S = 8
+cdef double PART_OF_USUAL = 0.6
+cdef double RIDE_GAIN = 3
+cdef double LONGEST_CUSHION_S = 0.11
 # The cushion grows while it is dry and shrinks while it is not: it is dry for 2% of the time.
 cdef double CUSHION_GROWTH_PER_S = 5
 cdef double CUSHION_DECAY_PER_S = 0.1
@@ -35,7 +38,7 @@ cdef double SHARE_GAIN = 0.06
 cdef double BACK_OFF = 0.85
 # A flow that heeds loss cannot hold a link that loses this much, so the rival does not heed it.
 cdef double HEEDLESS_LOSS = 0.002
-cdef double ASIDE_EVERY_S = 4
+cdef double ASIDE_EVERY_S = 2
 
 
 @cython.final
@@ -51,8 +54,18 @@ cdef class WindowLaw:
         self._began_s = self._steady_since_s = self._rate_checked_s = self._now_s
         self._seen_empty_s = self._now_s
         self._aside_until_s = self._next_aside_s = self.pulse_until_s = 0
-        self._cushion_s = max(self._cushion_s, self._classifier.base_s)
-        self.delivery_rate = rate
+        cdef Classifier classifier = self._classifier
+        if self._now_s - self._left_s < 2 * self._patience_s:
+            self._patience_s = min(4 * self._patience_s, LONGEST_PATIENCE_S)
+        else:
+            self._patience_s = FIRST_PATIENCE_S
+        if not competing:
+            classifier.base_s = min(classifier.base_s, classifier.lowest_s + 2 * classifier.jitter_s)
+        self._cushion_s = max(self._cushion_s, 2 * classifier.queue_s, classifier.base_s)
+        self._buffer_s = INFINITY
+        self._cushioned_s = self._now_s
+        self.stuck = False
+        self.delivery_rate = self.usual_rate = rate
         self.competing, self.unsteady = False, not competing
         if competing:
             self._begin_competing()
@@ -72,14 +85,20 @@ cdef class WindowLaw:
 
         cdef int age = timeline.age_at(self._now_s - classifier.mean_rtt_s)
         cdef double rate = timeline.delivery_rate(age)
-        cdef double memory_s = classifier.mean_rtt_s if self.competing else RATE_MEMORY_S
+        cdef double memory_s = (
+            classifier.mean_rtt_s if self.competing else min(RATE_MEMORY_S, 8 * classifier.mean_rtt_s + classifier.jitter_peak_s)
+        )
         if age and (rate > self.delivery_rate or timeline.starved_share(age) < 0.1):
+            if rate > self.delivery_rate and not self.competing:
+                memory_s /= 2
             self.delivery_rate += (rate - self.delivery_rate) * (1 - exp(-self._elapsed_s / memory_s))
+            memory_s = min(USUAL_MEMORY_S, self._now_s - self._began_s + memory_s)
+            self.usual_rate += (rate - self.usual_rate) * (1 - exp(-self._elapsed_s / memory_s))
         cdef bint needed = self._compete() if self.competing else self._ride()
 
         cdef double period_s = ASIDE_EVERY_S * (4 if classifier.base_s > 0.2 else 1)
         if self._now_s >= self._next_aside_s:
-            if self._next_aside_s and self._now_s - self._seen_empty_s > period_s / 4:
+            if self._next_aside_s and self._now_s - self._seen_empty_s > period_s / 2:
                 self._aside_from_s = self._now_s
                 self._aside_until_s = self._now_s + classifier.mean_rtt_s + classifier.base_s / 2
                 self._aside_bytes = self.window_bytes
@@ -98,10 +117,13 @@ cdef class WindowLaw:
         if not emptied and self._timeline.back(0).sent_at_s < self._aside_until_s + classifier.base_s / 4:
             return True
         self._aside_until_s = self._dip_until_s = 0
-        self._steady_rate = 0
         if self.competing:
             return not emptied
-        if self._now_s - self._seen_empty_s > 1.25 * ASIDE_EVERY_S:
+        # On a link that fades, the queue may have been ours all the same.
+        if not emptied and (
+            classifier.is_smooth(self._margin_s)
+            or self._now_s - self._seen_empty_s > 2.5 * ASIDE_EVERY_S
+        ):
             self._begin_competing()
         return True
 
@@ -109,25 +131,47 @@ cdef class WindowLaw:
         cdef Classifier classifier = self._classifier
         cdef Bin *newest = self._timeline.back(0)
         cdef double change_per_s = -CUSHION_DECAY_PER_S
-        if self._timeline.flags & WARP_HUNGRY and (
-            newest.rtt_s < classifier.base_s + self._margin_s
-        ):
+        cdef double packet_s = self._timeline.segment_bytes / self.delivery_rate
+        if newest.rtt_s > classifier.base_s + min(self._margin_s, self._cushion_s / 3):
+            self._queued_s = self._now_s
+        elif self._timeline.starved_share(min(8, self._timeline.depth - 1)) == 0:
             change_per_s = CUSHION_GROWTH_PER_S
+        self.has_room = self._now_s - self._queued_s > 3 * classifier.mean_rtt_s + 4 * packet_s
         self._cushion_s *= exp(change_per_s * self._elapsed_s)
         if self._loss.alarmed or self._loss.marked:
             if newest.sent_at_s > self._backed_off_s:
                 self._backed_off_s = self._now_s
                 self._cushion_s = BACK_OFF * (self._cushion_s + classifier.base_s) - classifier.base_s
+                self._buffer_s = max(self._cushion_s, packet_s)
+                self.usual_rate = min(self.usual_rate, max(BACK_OFF * self.usual_rate, self.delivery_rate))
             self._loss.forgive()
+        self._buffer_s *= exp(self._elapsed_s / max(32 * classifier.mean_rtt_s, 1000 * packet_s, 0.25))
         self._cushion_s = clamp(
-            self._cushion_s, self._margin_s, max(LONGEST_CUSHION_S, classifier.base_s)
+            self._cushion_s,
+            min(self._buffer_s, max(2 * self._margin_s, classifier.base_s, 2 * classifier.jitter_s)),
+            min(max(LONGEST_CUSHION_S, classifier.base_s), 2 * self._buffer_s),
         )
-        self.window_bytes = self.delivery_rate * (classifier.base_s + self._cushion_s)
-        self.rate = max(2 * self.delivery_rate, 0)
-        if not self._is_steady():
-            return True
-        self._patience_s = min(4 * self._patience_s, LONGEST_PATIENCE_S)
-        return False
+        # A fading link tends to come back, and a window that has shrunk with it would miss that.
+        cdef double rate = self.delivery_rate
+        if not classifier.is_smooth(self._margin_s):
+            rate = max(rate, PART_OF_USUAL * self.usual_rate)
+        self.window_bytes = rate * (classifier.base_s + self._cushion_s + 2 * packet_s)
+        self.rate = RIDE_GAIN * rate
+        if not classifier.is_smooth(self._margin_s) or (
+            newest.rtt_s < 1.25 * self.window_bytes / self.delivery_rate + self._margin_s / 4
+            and self.delivery_rate > 0.75 * self.usual_rate
+        ):
+            self._cushioned_s = self._now_s
+        self.stuck = self._now_s - self._cushioned_s > max(8 * newest.rtt_s, 0.2)
+        # Between an application's bursts no cushion can be kept, and each would overshoot.
+        cdef bint starved = self._timeline.starved_share(
+            self._timeline.age_at(self._now_s - max(RATE_MEMORY_S, 4 * classifier.mean_rtt_s))
+        ) > 0.1
+        # Nor can one be kept in a buffer that is shorter than the jitter.
+        if self.stuck or starved or self._buffer_s < min(classifier.jitter_s, classifier.base_s) / 2 or self._is_steady():
+            self._left_s = self._now_s
+            return False
+        return True
 
     cdef bint _is_steady(self) noexcept:
         cdef Classifier classifier = self._classifier
@@ -137,10 +181,12 @@ cdef class WindowLaw:
         cdef double rate = self._timeline.delivery_rate(self._timeline.age_at(self._rate_checked_s))
         cdef double tolerance = STEADY_WITHIN + min(4 * classifier.window_error_s / span_s, STEADY_WITHIN)
         self._rate_checked_s = self._now_s
-        if self._steady_rate and fabs(rate - self._steady_rate) > tolerance * rate:
+        if not self._steady_rate or fabs(rate - self._steady_rate) > tolerance * rate:
             self._steady_since_s = self._now_s
         self._steady_rate = rate
-        return self._now_s - self._steady_since_s > max(self._patience_s, 2.5 * span_s)
+        return self._now_s - self._steady_since_s > max(
+            self._patience_s, 2.5 * span_s, 8 * classifier.jitter_peak_s
+        )
 
     cdef void _begin_competing(self) noexcept:
         self.competing = True
@@ -168,7 +214,7 @@ cdef class WindowLaw:
         cdef double loss_ratio = self._lost_bytes / max(self._carried_bytes, 1)
         cdef bint doubtless = self._loss.alarmed or not self._loss.doubt_packets()
         if self._loss.marked or lost_bytes and doubtless and not (
-            HEEDLESS_LOSS < loss_ratio < self._loss.tolerated_ratio / 2
+            HEEDLESS_LOSS < loss_ratio < self._loss.tolerated_ratio
         ):
             if newest.sent_at_s > self._backed_off_s:
                 self._backed_off_s = self._now_s

@@ -141,10 +141,42 @@ def command(
 
     SOURCE is a TOML file or a bundled set: scorecard (the default), workloads or netem.
     """
-    if source and random_count:
-        raise click.UsageError("Give SOURCE or --random, not both.")
     if minimal and contenders:
         raise click.UsageError("Give --minimal or --contender, not both.")
+    results = begin_results(
+        source, rows, duration_s, settings, random_count, random_seed, traces, link_kind
+    )
+    chosen = parse_contenders(contenders)
+    environment = parse_pairs("--proxy-env", proxy_environment)
+    trials = shuffled(
+        Trial(name, scenario, CONTENDERS[contender], seed, link_kind, proxy_arguments, environment)
+        for seed in parse_seeds(seeds)
+        for name, scenario in results.scenarios.items()
+        for contender in ([JUDGED, *sorted(baselines(scenario))] if minimal else chosen)
+    )
+    isolate_process()
+    if not is_real_root() and any(trial.contender.name == JUDGED for trial in trials):
+        raise BenchError("warp needs eBPF, and so root: use sudo, or -c cubic,bbr,auto")
+    measure(trials, results, output or default_output("run"), jobs=jobs, retries=retries)
+    if any(run.problems for run in results.runs):
+        raise BenchError("a run failed: see the lines marked ! above")
+    if check and not meets_every_target(results):
+        raise BenchError("not every target is met by a valid run")
+
+
+def begin_results(
+    source: str | None,
+    rows: Sequence[str],
+    duration_s: float | None,
+    settings: Sequence[str],
+    random_count: int | None,
+    random_seed: int,
+    traces: Path | None,
+    link_kind: str,
+) -> Results:
+    """Results without runs: the scenarios that the flags choose, and a note on each skipped one."""
+    if source and random_count:
+        raise click.UsageError("Give SOURCE or --random, not both.")
     if random_count:
         scenarios = random_scenarios(random_count, random_seed)
     elif settings and not source and not rows:
@@ -167,23 +199,7 @@ def command(
             results.scenarios[name] = scenario
     if not results.scenarios:
         raise BenchError(f"nothing to run. {results.notes[0]}")
-
-    chosen = parse_contenders(contenders)
-    environment = parse_pairs("--proxy-env", proxy_environment)
-    trials = shuffled(
-        Trial(name, scenario, CONTENDERS[contender], seed, link_kind, proxy_arguments, environment)
-        for seed in parse_seeds(seeds)
-        for name, scenario in results.scenarios.items()
-        for contender in ([JUDGED, *sorted(baselines(scenario))] if minimal else chosen)
-    )
-    isolate_process()
-    if not is_real_root() and any(trial.contender.name == JUDGED for trial in trials):
-        raise BenchError("warp needs eBPF, and so root: use sudo, or -c cubic,bbr,auto")
-    measure(trials, results, output or default_output("run"), jobs=jobs, retries=retries)
-    if any(run.problems for run in results.runs):
-        raise BenchError("a run failed: see the lines marked ! above")
-    if check and not meets_every_target(results):
-        raise BenchError("not every target is met by a valid run")
+    return results
 
 
 def _select(names: Collection[str], rows: Sequence[str]) -> list[str]:
@@ -195,7 +211,7 @@ def _select(names: Collection[str], rows: Sequence[str]) -> list[str]:
     return selected
 
 
-def _obstacle(scenario: Scenario, link_kind: LinkKind, *, has_traces: bool) -> str | None:
+def _obstacle(scenario: Scenario, link_kind: str, *, has_traces: bool) -> str | None:
     if link_kind == "netem":
         split = [key for key in ("second_delay_line", "second_link") if getattr(scenario, key)]
         if options := beyond_netem(scenario.link) + split:

@@ -10,6 +10,7 @@ COMMANDS = {
     "demo": "warpbench.cli.demo",
     "run": "warpbench.cli.run",
     "report": "warpbench.cli.report",
+    "simulate": "warpbench.sim.cli",
     "relay": "warpbench.relaybench.cli",
     "soak": "warpbench.relaybench.soak",
     "training": "warpbench.training.cli",

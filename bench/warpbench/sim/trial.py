@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from warpbench.figures import fill
+from warpbench.links.link import Bottleneck
 from warpbench.results import Figures
 from warpbench.scenario import Scenario
 from warpbench.sim.simulation import SEGMENT_BYTES, Simulation, Stock
@@ -21,6 +22,8 @@ class Outcome:
     figures: Figures
     observations: list[Observation]
     statuses: list[tuple[float, PathStatus]]
+    bottleneck: Bottleneck
+    goodput_series_mbps: list[float]
 
 
 def simulate(
@@ -53,18 +56,18 @@ def simulate(
     if scenario.rival:
         groups.append([simulation.connect(scenario.rival, after_s=_STAGGER_S * (seed % 5))])
 
-    statuses = []
+    ours = [flow for group in groups[: scenario.senders * len(links)] for flow in group]
+    statuses, series_mbps = [], []
     for _ in range(round(scenario.duration_s / interval_s)):
         if scenario.freeze_s:
             for proxy in proxies:
                 proxy.frozen = 0 <= simulation.now_s - scenario.freeze_s[0] < scenario.freeze_s[1]
-        simulation.advance(interval_s)
+        series_mbps.append(sum(simulation.goodputs_mbps(ours, interval_s)))
         if proxies and (paths := simulation.paths(proxies[0])):
             statuses.append((simulation.now_s, paths[0]))
 
     mbps_per_packet = SEGMENT_BYTES * 8 / scenario.duration_s / 1e6
     goodputs_mbps = [sum(flow.received for flow in group) * mbps_per_packet for group in groups]
-    ours = [flow for group in groups[: scenario.senders * len(links)] for flow in group]
     logs = [simulation.queue_log(index) for index in range(len(links))]
     figures = Figures(
         goodput_mbps=sum(goodputs_mbps),
@@ -81,5 +84,12 @@ def simulate(
         figures.share = goodputs_mbps[0] / max(figures.goodput_mbps, 1e-9)
         figures.jain = jain_index(goodputs_mbps)
     readings = [Reading(time_s, path.verdict, path.rtt_us / 1000) for time_s, path in statuses]
-    observations = observe(scenario.link, logs[0].series(), readings, interval_s)
-    return Outcome(seed, figures, observations, statuses)
+    bottleneck = Bottleneck(
+        queue_p50_ms=logs[0].queue_ms(0.5),
+        queue_p95_ms=logs[0].queue_ms(0.95),
+        drop_pct=logs[0].drop_pct,
+        marked_packets=logs[0].marked,
+        series=logs[0].series(),
+    )
+    observations = observe(scenario.link, bottleneck.series, readings, interval_s)
+    return Outcome(seed, figures, observations, statuses, bottleneck, series_mbps)

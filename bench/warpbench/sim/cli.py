@@ -1,0 +1,109 @@
+"""`warpbench simulate`."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, TypeVar
+
+import click
+from rich.progress import track
+
+from warpbench.cli import run
+from warpbench.cli.words import parse_seeds
+from warpbench.errors import BenchError
+from warpbench.report import summary
+from warpbench.report.terminal import new_console, print_results, print_table
+from warpbench.results import Results
+from warpbench.scenario import Scenario
+from warpbench.sim import naming
+from warpbench.sim.runs import simulated_run
+from warpbench.sim.simulation import Stock
+from warpbench.targets import baselines
+
+Step = TypeVar("Step")
+
+_AS_IN_RUN = (
+    "source",
+    "rows",
+    "seeds",
+    "duration_s",
+    "settings",
+    "random_count",
+    "random_seed",
+    "traces",
+)
+_RIVALS: tuple[Stock, ...] = ("cubic", "bbr")
+_SIMULATED = (
+    "Simulated: warp is the shipped code, but TCP, CUBIC and BBR are models of the kernel's. "
+    "`warpbench run` measures."
+)
+
+
+@click.command("simulate", params=[p for p in run.command.params if p.name in _AS_IN_RUN])
+@click.option(
+    "--verdicts",
+    is_flag=True,
+    help="Score the verdicts against the true queue, and time how soon a new one is named.",
+)
+@click.option(
+    "--force-verdict",
+    "forced_verdict",
+    type=click.Choice(["jitter", "congestion"]),
+    help="Take all delay and loss for this, to show what the classifier is worth.",
+)
+@click.option("--check", is_flag=True, help="Exit with 1 unless every target is met.")
+def command(
+    seeds: Sequence[str], verdicts: bool, forced_verdict: str | None, check: bool, **choice: Any
+) -> None:
+    """Play scenarios in the simulator, without a kernel or root.
+
+    SOURCE is a TOML file or a bundled set: scorecard (the default), workloads or netem.
+    """
+    chosen_seeds = parse_seeds(seeds)
+    results = run.begin_results(link_kind="emulator", **choice)
+    _keep_bulk_uploads(results)
+    trials = [
+        (name, scenario, algorithm, seed)
+        for name, scenario in results.scenarios.items()
+        for algorithm in _algorithms(scenario)
+        for seed in chosen_seeds
+    ]
+    results.runs = [simulated_run(*trial, forced_verdict) for trial in _with_progress(trials)]
+    results.complete = True
+
+    console = new_console()
+    console.print(_SIMULATED, style="yellow")
+    if forced_verdict:
+        console.print(f"The verdict is forced to {forced_verdict}.", style="yellow")
+    print_results(console, results)
+    if verdicts:
+        print_table(console, summary.verdicts_table(results))
+        delays_s: dict[str, list[float]] = {}
+        for name, scenario, algorithm, seed in _with_progress(trials):
+            if algorithm == "warp" and not scenario.second_link:
+                delays_s.setdefault(name, []).extend(
+                    naming.delays_s(scenario, seed, forced_verdict)
+                )
+        print_table(console, naming.naming_table(results.scenarios, delays_s))
+        if not any(delays_s.values()):
+            console.print("\nNo queue lasted five RTTs or 20 ms, so there was none to name.")
+    if check and not summary.meets_every_target(results):
+        raise BenchError("not every target is met")
+
+
+def _keep_bulk_uploads(results: Results) -> None:
+    for name, scenario in list(results.scenarios.items()):
+        if scenario.workload != "bulk":
+            del results.scenarios[name]
+            results.notes.append(f"Skipped {name}: the simulator plays bulk uploads only.")
+    if not results.scenarios:
+        raise BenchError(f"nothing to simulate. {results.notes[-1]}")
+
+
+def _algorithms(scenario: Scenario) -> list[Literal["warp"] | Stock]:
+    return ["warp", *(rival for rival in _RIVALS if rival in baselines(scenario))]
+
+
+def _with_progress(steps: Sequence[Step]) -> Iterable[Step]:
+    console = new_console(stderr=True)
+    return track(
+        steps, "simulating", console=console, transient=True, disable=not console.is_terminal
+    )

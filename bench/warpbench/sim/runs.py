@@ -1,0 +1,49 @@
+"""Simulated trials in the form of measured ones, so that one report serves both."""
+
+from dataclasses import asdict
+from typing import Literal
+
+from warpbench.figures import recovery_s
+from warpbench.links.link import LinkReport
+from warpbench.results import PathSample, Run, SenderSample
+from warpbench.scenario import Scenario
+from warpbench.sim.simulation import SEGMENT_BYTES, Stock
+from warpbench.sim.trial import simulate
+
+
+def simulated_run(
+    name: str,
+    scenario: Scenario,
+    algorithm: Literal["warp"] | Stock,
+    seed: int,
+    forced_verdict: str | None = None,
+) -> Run:
+    outcome = simulate(scenario, algorithm, seed, forced_verdict=forced_verdict)
+    sender = [
+        SenderSample(
+            time_s=time_s,
+            rtt_ms=path.rtt_us / 1000,
+            window_packets=path.window_bytes // SEGMENT_BYTES,
+            pacing_mbps=path.pacing_rate_bps / 1e6,
+            acked_bytes=path.delivered_bytes,
+            retransmitted_packets=path.retransmitted_packets,
+        )
+        for time_s, path in outcome.statuses
+    ]
+    if scenario.link.outage_ms:
+        outcome.figures.recovery_s = recovery_s(scenario.link, outcome.goodput_series_mbps, sender)
+    return Run(
+        scenario=name,
+        contender=algorithm,
+        seed=seed,
+        algorithms=[algorithm],
+        problems=[],
+        figures=outcome.figures,
+        counters={},
+        link=LinkReport(bottlenecks=[outcome.bottleneck]),
+        goodput_mbps={"simulated": outcome.goodput_series_mbps},
+        sender=sender,
+        paths=[
+            PathSample(time_s=time_s, proxy=0, **asdict(path)) for time_s, path in outcome.statuses
+        ],
+    )

@@ -77,13 +77,12 @@ def test_a_passing_verdict_does_not_change_the_diagnosis():
     samples = [
         replace(make_sample(tenths / 10, verdict, 0, 0), jitter_us=9000.0)
         for verdict, ages in [
-            (Verdict.CLEAR, range(600, 30, -1)),
             (Verdict.JITTER, range(30, 3, -1)),
             (Verdict.CONGESTION, range(3, 0, -1)),
         ]
         for tenths in ages
     ]
-    [entry] = rank([make_path(1, **CONGESTED)], lambda path_id: samples).paths
+    [entry] = rank([make_path(1, **CONGESTED)], lambda *_: samples).paths
     assert (entry.status.verdict, entry.diagnosis) == (Verdict.CONGESTION, Diagnosis.JITTER)
     assert (entry.recent.jitter_us, entry.recent.confidence) == (9000, 0.9)
 

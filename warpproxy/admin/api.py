@@ -85,8 +85,8 @@ class Api:
     async def history(self, request: web.Request) -> web.Response:
         path = find_path(self._link, request)
         seconds = query.integer(request, "seconds", 60, 1, 60)
-        samples = self._runtime.congestion.history(path.id)
-        recent = [_plain(sample, _SAMPLE_FIELDS) for sample in samples if sample.age_s <= seconds]
+        samples = self._runtime.congestion.history(path.id, seconds)
+        recent = [_plain(sample, _SAMPLE_FIELDS) for sample in samples]
         return web.json_response({"id": path.id, "peer": path.peer, "samples": recent})
 
     async def act(self, request: web.Request) -> web.Response:

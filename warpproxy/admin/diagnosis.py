@@ -69,12 +69,14 @@ def diagnose(path: PathStatus) -> Diagnosis:
 
 
 def rank(
-    paths: Iterable[PathStatus], history: Callable[[int], Sequence[PathSample]] = lambda _: ()
+    paths: Iterable[PathStatus],
+    history: Callable[[int, float], Sequence[PathSample]] = lambda *_: (),
 ) -> Ranking:
     ranked = sorted((_judge(path, path) for path in paths), key=_worst_first)
     for index, entry in enumerate(ranked[:_STEADIED_PATHS]):
         if entry.diagnosis is not Diagnosis.IDLE:
-            ranked[index] = _judge(entry.status, _averaged(entry.status, history(entry.status.id)))
+            samples = history(entry.status.id, _RECENT_S)
+            ranked[index] = _judge(entry.status, _averaged(entry.status, samples))
     ranked.sort(key=_worst_first)
     return Ranking(ranked, _straggler(ranked))
 
@@ -88,9 +90,8 @@ def _worst_first(entry: RankedPath) -> tuple[float, int]:
     return -entry.severity, entry.status.id
 
 
-def _averaged(path: PathStatus, samples: Sequence[PathSample]) -> PathStatus:
+def _averaged(path: PathStatus, recent: Sequence[PathSample]) -> PathStatus:
     """The most common recent verdict, with the mean queue and jitter while it held."""
-    recent = [sample for sample in samples if sample.age_s <= _RECENT_S]
     if len(recent) < _LEAST_RECENT_SAMPLES:
         return path
     verdict = mode(sample.verdict for sample in reversed(recent))

@@ -73,6 +73,22 @@ def test_a_strict_stateful_firewall_keeps_its_say(network, place):
     assert host.run("nft list table inet firewall").count("invalid counter packets 0 ") == 3
 
 
+@pytest.mark.parametrize(
+    ("place", "match"), [("gateway", "iifname lan0"), ("outbound", "tcp sport 40000")]
+)
+def test_a_postrouting_filter_sees_the_clients_own_syn(network, place, match):
+    """Ours has no incoming interface, or another port, so the filter would let it through."""
+    rule = f"type filter hook postrouting priority 0; {match} drop"
+    load(network.host_of(place), f"table inet firewall {{ chain c {{ {rule}; }}; }}")
+    proxy = network.start(place)
+    listener, client = network.listen(), network.socket(network.client, SERVER[4])
+    client.bind((CLIENT[4], 40000))
+    client.setblocking(False)
+    client.connect_ex(listener.getsockname())
+    assert select.select([listener], [client], [], 0.3) == ([], [], [])
+    assert outcomes(proxy) == {}
+
+
 @pytest.mark.parametrize("rule", ["oifname wan0 masquerade", "tcp dport 80 masquerade random"])
 def test_masquerade(network, rule):
     load(network.site, FIREWALL)

@@ -49,7 +49,8 @@ class Kind(IntEnum):
     NOTE_OPEN = LOCAL_BIT | 0x11
     NOTE_SETTLED = LOCAL_BIT | 0x12
     NOTE_AVOID_PORT = LOCAL_BIT | 0x13
-    NOTE_AVOID_HOST = LOCAL_BIT | 0x14
+    NOTE_AVOID_CLIENT = LOCAL_BIT | 0x14
+    NOTE_AVOID_HOST = LOCAL_BIT | 0x15
 
 
 def mark(slot: int, kind: int) -> int:

@@ -33,6 +33,7 @@ _CLASSED_S = 3600
 _SET_SIZE = 65535
 _BEFORE_CONNTRACK = -310
 _FIRST_NAT = -199
+_BEFORE_SOURCE_NAT = 99
 _AFTER_FIREWALL = 2_000_000_000
 
 # Protocols go by number, since their names need /etc/protocols.
@@ -72,6 +73,11 @@ class _Family:
     @property
     def service(self) -> str:
         return f"{self.ip} daddr . tcp dport"
+
+    @property
+    def use(self) -> str:
+        """One client's use of a service."""
+        return f"{self.ip} saddr . {self.service}"
 
     def tproxy(self, port: int) -> str:
         return f"{_TCP} tproxy {self.ip} to {Address(LOOPBACK[self.version], port)}"
@@ -138,6 +144,7 @@ class Ruleset:
             route = f"{address} . {address} . iface_index . {address}"
             yield _set(f"routes{version}", route, _ROUTE_S)
             yield _set(f"avoided_ports{version}", service, AVOID_PORT_S)
+            yield _set(f"avoided_clients{version}", f"{address} . {service}", AVOID_PORT_S)
             yield _set(f"avoided_hosts{version}", address, AVOID_HOST_S)
 
     def _notes(self) -> Iterator[str]:
@@ -152,6 +159,7 @@ class Ruleset:
         for f in self._families:
             rules += [
                 note(Kind.NOTE_AVOID_PORT, f"update @avoided_ports{f.version} {{ {f.service} }}"),
+                note(Kind.NOTE_AVOID_CLIENT, f"update @avoided_clients{f.version} {{ {f.use} }}"),
                 note(Kind.NOTE_AVOID_HOST, f"update @avoided_hosts{f.version} {{ {f.ip} daddr }}"),
                 note(Kind.NOTE_SETTLED, f"delete @held{f.version} {{ {f.ends} }}"),
             ]
@@ -176,6 +184,7 @@ class Ruleset:
         ]
         for f in self._families:
             unfit.append(f"{f.ip} daddr @avoided_hosts{f.version} return")
+            unfit.append(f"{f.use} @avoided_clients{f.version} return")
             unfit.append(f"{f.service} @avoided_ports{f.version} return")
         for direction in self._policy.directions:
             # The copy that we admit would fail the IPsec policy, which only IPv4 waives on lo.
@@ -230,7 +239,7 @@ class Ruleset:
         yield _chain(
             "same_way_out",
             "oif lo return",
-            f"{local} drop",
+            f"meta mark != {self._mark(Kind.TO_HOLD)} {local} drop",
             [
                 f"{_SYN} {self._marked(Kind.SERVER_LEG, Kind.RELEASED)} "
                 f"{f.route} != @routes{f.version} {self._log(Event.ASTRAY)} drop"
@@ -278,8 +287,19 @@ class Ruleset:
 
     def _gateway(self, lan: str) -> Iterator[str]:
         families = self._families
-        yield _chain("gateway_held", self._hold(Event.ROUTED))
-        yield _chain("hold_routed", self._noting_route("goto gateway_held"))
+        # Chosen while being forwarded, and held only once the postrouting filters have had it.
+        yield _chain("chosen", [f"update @held{f.version} {{ {f.ends} }}" for f in families])
+        yield _chain("hold_routed", self._noting_route("goto chosen"))
+        yield _chain(
+            "gateway_hold",
+            f"meta mark & {marks.PREFIX_MASK:#x} == {marks.PREFIX:#x} return",
+            [
+                f"{_SYN} {f.ends} @held{f.version} meta nfproto @alive "
+                f"{self._log(Event.ROUTED)} drop"
+                for f in families
+            ],
+            hook=f"filter hook postrouting priority {_BEFORE_SOURCE_NAT}",
+        )
         yield _chain(
             "gateway_forward",
             f'{_SYN} iifname "{lan}" goto choose_routed',
@@ -371,5 +391,5 @@ class Ruleset:
             "sidecar_rerouted",
             f"meta mark {to_hold} oif lo goto sidecar_held",
             f"meta mark {to_hold} meta mark set 0",
-            hook=f"filter hook postrouting priority {_BEFORE_CONNTRACK - 1}",
+            hook=f"filter hook postrouting priority {_BEFORE_SOURCE_NAT}",
         )

@@ -263,9 +263,9 @@ class Handshakes:
             _State.ANSWERING: Outcome.ABANDONED,
         }
         if handshake.state is _State.ANSWERING:
-            # Our SYN-ACK may be what cannot get through.
+            # Our SYN-ACK may be what cannot get through. Other clients are not affected.
             version = handshake.syn.ends.version
-            self._session.injectors[version].note(Kind.NOTE_AVOID_PORT, handshake.syn)
+            self._session.injectors[version].note(Kind.NOTE_AVOID_CLIENT, handshake.syn)
         self._give_up(handshake, outcomes[handshake.state])
 
     def _client_reset(self, handshake: _Handshake, reset: Segment) -> None:

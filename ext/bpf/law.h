@@ -74,6 +74,8 @@ struct warp_flow {
 	u32 growth_credit;
 	u8 past_slow_start;
 	u8 was_directed;
+	u8 was_hungry;
+	u8 opened;
 };
 
 WARP_INLINE u64 warp_min(u64 a, u64 b)
@@ -214,7 +216,7 @@ WARP_INLINE void warp_reno_rate(const struct warp_flow *flow, struct warp_socket
 	rate = warp_rate_of_window(socket, socket->window_packets);
 	rate = flow->past_slow_start ? rate + rate / 4 : rate * 3;
 	if (directive && directive->rate)
-		limit = directive->rate * directive->share / WARP_WHOLE_SHARE;
+		limit = warp_max(directive->rate * directive->share / WARP_WHOLE_SHARE, 1);
 	warp_pace(socket, limit ? warp_min(rate, limit) : rate);
 }
 
@@ -231,6 +233,7 @@ WARP_INLINE void warp_on_open(struct warp_flow *flow, struct warp_socket *socket
 			      struct warp_board *board)
 {
 	__builtin_memset(flow, 0, sizeof(*flow));
+	flow->opened = 1;
 	flow->reported = socket->totals;
 	flow->seen_delivered_bytes = socket->totals.delivered_bytes;
 	flow->seen_signals = socket->totals.lost_packets + socket->totals.marked_packets;
@@ -246,7 +249,8 @@ WARP_INLINE void warp_on_wake(struct warp_flow *flow, struct warp_socket *socket
 	struct warp_directive *directive = warp_find_directive(flow, socket, board);
 	u64 woken, cold_rate;
 
-	if (warp_is_local(directive, socket, board))
+	/* A slow pace also empties the flight between bursts, and that is no pause. */
+	if (flow->was_hungry || warp_is_local(directive, socket, board))
 		return;
 	warp_begin_span(flow, socket->now_us);
 	if (!directive || !warp_is_directed(directive, board, socket->now_us)) {
@@ -262,7 +266,7 @@ WARP_INLINE void warp_on_wake(struct warp_flow *flow, struct warp_socket *socket
 	woken = warp_max(++directive->woken_flows, 1);
 	warp_obey(socket, directive, WARP_WHOLE_SHARE / ((directive->hungry_flows + woken) * woken));
 	/* No worse off than a flow to a peer that we know nothing of. */
-	cold_rate = warp_rate_of_window(socket, WARP_INITIAL_WINDOW);
+	cold_rate = directive->is_limited ? 0 : warp_rate_of_window(socket, WARP_INITIAL_WINDOW);
 	socket->window_packets = warp_max(socket->window_packets, WARP_INITIAL_WINDOW);
 	warp_pace(socket, warp_max(socket->rate, warp_min(cold_rate, directive->rate)));
 	flow->was_directed = 1;
@@ -294,6 +298,7 @@ WARP_INLINE int warp_on_ack(struct warp_flow *flow, struct warp_socket *socket,
 		flow->seen_delivered_bytes = totals->delivered_bytes;
 	}
 	flow->seen_signals = signals;
+	flow->was_hungry = !!(socket->flags & WARP_HUNGRY);
 
 	if (directive && warp_is_directed(directive, board, socket->now_us)) {
 		warp_obey(socket, directive, directive->share);

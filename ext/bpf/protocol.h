@@ -47,7 +47,7 @@ struct warp_report {
 	u32 rtt_min_us;
 	u32 rtt_mean_us;
 	u32 rtt_max_us;
-	u32 in_flight_bytes;
+	u32 in_flight_bytes; /* sent and not yet received, whether taken for lost or not */
 	u32 segment_bytes;
 };
 
@@ -70,6 +70,7 @@ struct warp_directive {
 	u32 share; /* one flow's part, of WARP_WHOLE_SHARE */
 	u32 hungry_flows;
 	u32 report_every_us;
+	u32 is_limited; /* by the operator */
 	/* The kernel's own count of flows that woke before user space could hear of them. */
 	u32 woken_flows;
 	u32 woken_at_us;

@@ -55,8 +55,7 @@ WARP_INLINE void read_socket(struct sock *sk, struct warp_socket *socket)
 	u32 in_flight = tp->packets_out - tp->sacked_out - tp->lost_out + tp->retrans_out;
 	s32 peer_room_bytes = tp->snd_una + tp->snd_wnd - tp->snd_nxt;
 	/* Counted down from the bytes, since packets need not be full. */
-	s32 in_flight_bytes =
-		tp->snd_nxt - tp->snd_una - (tp->packets_out - in_flight) * segment_bytes;
+	s32 in_flight_bytes = tp->snd_nxt - tp->snd_una - tp->sacked_out * segment_bytes;
 	u32 flags = 0;
 
 	/* This ACK has just made some room, even in a window that is always full. */
@@ -64,7 +63,7 @@ WARP_INLINE void read_socket(struct sock *sk, struct warp_socket *socket)
 		flags = peer_room_bytes < (s32)(tp->snd_wnd / 8 + 4 * segment_bytes)
 				? WARP_RECEIVER_LIMITED
 				: WARP_HUNGRY;
-	if (tp->lost_out > tp->retrans_out)
+	if (tp->lost_out > tp->retrans_out + tp->snd_cwnd / 8)
 		flags = WARP_HUNGRY;
 	if (in_flight + in_flight / 16 + WARP_MIN_WINDOW >= tp->snd_cwnd)
 		flags |= WARP_WINDOW_LIMITED;
@@ -192,7 +191,8 @@ int warp_ack(u64 *arguments)
 	struct warp_board *board = find_board();
 	struct warp_socket socket;
 
-	if (!board)
+	/* The ACK that completes a handshake comes before init. */
+	if (!board || !flow->opened)
 		return 0;
 	read_socket(sk, &socket);
 	if (warp_on_ack(flow, &socket, board))

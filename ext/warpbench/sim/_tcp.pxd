@@ -61,6 +61,7 @@ cdef class Connection:
     cdef void on_data(self, int64_t now_ns, int64_t sequence, bint marked) noexcept
     cdef int on_ack(self, int64_t now_ns, int64_t arrival_count) except -1
     cdef bint has_data(self) noexcept
+    cdef bint has_new_data(self) noexcept
     cdef bint peer_is_full(self) noexcept
     cdef bint _may_send(self) noexcept
     cdef void _transmit(self, int64_t now_ns) noexcept

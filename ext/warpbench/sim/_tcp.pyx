@@ -66,7 +66,10 @@ cdef class Connection:
         self.offered = self._next
 
     cdef bint has_data(self) noexcept:
-        return self.awaiting_repair > 0 or self._next < self.offered
+        return self.awaiting_repair > 0 or self.has_new_data()
+
+    cdef bint has_new_data(self) noexcept:
+        return self._next < self.offered
 
     cdef bint peer_is_full(self) noexcept:
         return not self.awaiting_repair and self._next - self._unacked >= PEER_WINDOW_PACKETS

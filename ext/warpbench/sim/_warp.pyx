@@ -127,7 +127,7 @@ cdef class Warp(Algorithm):
         socket.totals.marked_packets = connection.marked
         socket.totals.retransmitted_packets = connection.retransmitted
         socket.in_flight_packets = connection.in_flight
-        socket.in_flight_bytes = connection.in_flight * SEGMENT_BYTES
+        socket.in_flight_bytes = (connection.in_flight + connection.awaiting_repair) * SEGMENT_BYTES
         socket.srtt_us = connection.srtt_ns // 1000
         socket.window_packets = <uint32_t>connection.window_packets
         socket.flags = (
@@ -136,7 +136,7 @@ cdef class Warp(Algorithm):
             | WARP_NEAR * (connection.min_rtt_ns < WARP_NEAR_RTT_US * 1000)
             | WARP_WINDOW_LIMITED * (connection.in_flight * 17 // 16 + 4 >= socket.window_packets)
         )
-        if connection.has_data():
+        if connection.has_new_data() or connection.awaiting_repair > socket.window_packets // 8:
             socket.flags |= WARP_RECEIVER_LIMITED if connection.peer_is_full() else WARP_HUNGRY
 
     cdef void _write(self, Connection connection) noexcept:

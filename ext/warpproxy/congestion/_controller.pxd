@@ -44,6 +44,8 @@ cdef class Controller:
     cdef double _drain_end_s, _level_before_s, _least_drain_s
     cdef int _evidence_bins
     cdef double _collapses, _collapsed_s
+    cdef double _overflows, _overflowed_s, _bursts_overflow_until_s
+    cdef double _recent_capacity, _recent_s
     cdef bint _collapsed
 
     cdef State state
@@ -76,6 +78,7 @@ cdef class Controller:
     cdef bint _was_reordering(self) noexcept
     cdef bint _ride_if_unsteady(self) noexcept
     cdef bint _is_fading(self) noexcept
+    cdef void _count_overflow(self) noexcept
     cdef bint _was_false_alarm(self) noexcept
     cdef void _begin_window_law(self, State state) noexcept
     cdef void _follow_window_law(self) noexcept

@@ -42,12 +42,13 @@ cdef double PROBE_GAIN = 0.25
 # A probe must stand this many standard errors out of the jitter.
 cdef double PROBE_ERRORS = 2.5
 cdef double BURST_S = 0.001
-cdef double LARGE_BURSTS_UNDER_S = 0.003
+cdef double LARGE_BURSTS_UNDER_S = 0.004
 # The window covers a stall this long. A longer one is an outage, and a window for it is bloat.
 cdef double LONGEST_STALL_S = 0.25
 cdef double DRAIN_GAIN = 0.5
 # The log of the odds at which we believe that the link is far from full.
 cdef double ROOM_EVIDENCE = 2
+cdef double CAPACITY_MEMORY_S = 20
 cdef double BET_GAIN = 0.15
 # A capacity that collapses twice within about a second cannot be paced to.
 cdef double COLLAPSE_MEMORY_S = 3
@@ -148,8 +149,10 @@ cdef class Controller:
         return max(4 * self._timeline.segment_bytes / self.capacity, 2 * BURST_S)
 
     cdef bint _is_coarse(self) noexcept:
-        """A round trip holds so few bursts that only ACKs can space them well."""
-        return self._classifier.forced == NOT_FORCED and self._round_s() < 2 * self._grain_s()
+        """A round trip or the buffer holds so few bursts that only ACKs can space them well."""
+        return self._classifier.forced == NOT_FORCED and (
+            self._round_s() < 2 * self._grain_s() or self._now_s < self._bursts_overflow_until_s
+        )
 
     cdef double _round_s(self) noexcept:
         """A usual round trip with no queue."""
@@ -276,8 +279,12 @@ cdef class Controller:
         if carried_s > 0 or built_s > self._probe_s / 2:
             gain = max(carried_s / (self._pulse_end_s - self._entered_s + 0.7 * waited_s), -0.1)
         # A long wait dilutes what a probe proves, so from the second one on we bet on more.
-        if found_room and self._probe_step and error_s > self.margin_s() / 4:
-            gain = max(gain, min(BET_GAIN * self._probe_step, 0.5))
+        if found_room and error_s > self.margin_s() / 4:
+            gain = max(
+                gain,
+                min(BET_GAIN * self._probe_step, 0.5),
+                min(self._recent_capacity / self.capacity - 1, 0.5),
+            )
         self.capacity *= 1 + gain
         self._loss_caution *= 0.9
         if found_room:
@@ -308,6 +315,11 @@ cdef class Controller:
         self._onset_s = timeline.back(age).end_s
         if cause != OUR_PROBE:
             self._least_drain_s *= self.state == DRAIN
+        if cause == LOSS:
+            # The buffer is full, though the base that we believe in may hide that.
+            self._least_drain_s = classifier.base_s - classifier.lowest_s
+            self._least_drain_s = min(self._least_drain_s, 2 * self.margin_s())
+        if cause != OUR_PROBE:
             self._evidence_bins = classifier.sure_bins
         if self.state == DRAIN:
             self._evidence_bins = classifier.steady_bins
@@ -320,6 +332,7 @@ cdef class Controller:
             self._cruise_gain = CRUISE_GAIN_AFTER_LOSS
             if self._loss.alarmed:
                 self._loss_caution = min(self._loss_caution + 1, 4)
+                self._count_overflow()
         self._enter(DRAIN)
         self._cause = cause
         self._capacity_before = self.capacity
@@ -366,9 +379,16 @@ cdef class Controller:
         cdef double left_s = level_s - classifier.base_s - self.margin_s() / 2
         if (
             bins >= classifier.window_bins or left_s < -3 * classifier.error_s(bins)
-            or bins >= 4 and left_s > classifier.jitter_s + 4 * classifier.error_s(bins)
+            or bins >= 4 and left_s > LIFT_OF_JITTER * classifier.jitter_peak_s + 4 * classifier.error_s(bins)
         ):
             self._judge_drain(level_s)
+
+    cdef void _count_overflow(self) noexcept:
+        """The kernel sends a near peer large bursts, which no lower rate fits to a small buffer."""
+        self._overflows = self._overflows * exp(self._overflowed_s - self._now_s) + 1
+        self._overflowed_s = self._now_s
+        if self._overflows > 4 and self._classifier.lowest_s < LARGE_BURSTS_UNDER_S:
+            self._bursts_overflow_until_s = self._now_s + 60
 
     cdef bint _was_false_alarm(self) noexcept:
         """The delay has come down to the base, by far more than we have drained."""
@@ -388,7 +408,7 @@ cdef class Controller:
         """Most of the packets that we took for lost have turned up twice."""
         cdef Totals *totals = &self._timeline.totals
         cdef Totals *before = &self._timeline.back(self._timeline.age_at(self._onset_s)).totals
-        return (
+        return self._timeline.flags & WARP_REORDERED and (
             totals.duplicate_bytes - before.duplicate_bytes > 2 * self._loss.excess_bytes(before)
         )
 
@@ -396,14 +416,7 @@ cdef class Controller:
         """A sudden, lasting queue. Other senders build theirs more slowly."""
         cdef Timeline timeline = self._timeline
         cdef Bin *newest = timeline.back(0)
-        cdef Totals *before = &timeline.back(timeline.age_at(self._onset_s)).totals
         cdef double queue_s = self._classifier.sure_queue_s
-        # The kernel sends a near peer large bursts, which no lower rate makes fit a small buffer.
-        self._collapsed |= (
-            self._cause == LOSS and self._classifier.base_s < LARGE_BURSTS_UNDER_S
-            and self._classifier.noise.power_s2 < (2 * LARGE_BURSTS_UNDER_S) ** 2 * 4
-            and self._loss.excess_bytes(before) > (newest.totals.sent_bytes - before.sent_bytes) / 20
-        )
         self._collapsed |= (
             self._cause == QUEUE and queue_s > 2 * self.margin_s()
             and self._classifier.noise.swing_s > 2 * self.margin_s()
@@ -416,13 +429,13 @@ cdef class Controller:
         cdef Timeline timeline = self._timeline
         cdef Classifier classifier = self._classifier
         cdef Bin *newest = timeline.back(0)
-        if classifier.forced != NOT_FORCED or timeline.depth < 2:
+        if classifier.forced != NOT_FORCED or timeline.depth < 2 or timeline.flags & WARP_REORDERED:
             return False
         if newest.rtt_max_s > 2 * classifier.base_s + LONGEST_STALL_S and (
             newest.end_s - timeline.back(1).end_s > LONGEST_STALL_S
         ):
             return True
-        if timeline.flags & WARP_REORDERED or classifier.is_smooth(self.margin_s()):
+        if classifier.is_smooth(self.margin_s()):
             return False
         if self.state == DRAIN and self._cause == FULL_START and (
             newest.sent_at_s < self._drain_end_s
@@ -443,7 +456,9 @@ cdef class Controller:
         self._collapses *= exp((self._collapsed_s - self._now_s) / COLLAPSE_MEMORY_S)
         self._collapses += self._collapsed
         self._collapsed, self._collapsed_s = False, self._now_s
-        if self._collapses > VOLATILE_COLLAPSES and self._classifier.forced == NOT_FORCED:
+        if self._now_s < self._bursts_overflow_until_s or (
+            self._collapses > VOLATILE_COLLAPSES and self._classifier.forced == NOT_FORCED
+        ):
             self.capacity = max(self.capacity, self._trusted_capacity)
             self._begin_window_law(RIDE)
         return self.state == RIDE
@@ -471,10 +486,15 @@ cdef class Controller:
         cdef int late_age = min(max(3, age // 3), age)
         cdef double late_floor_s = timeline.back(timeline.lowest(0, late_age)).rtt_s
         cdef bint starved = timeline.starved_share(age) > 0.1
-        if starved and (
-            timeline.flags & WARP_REORDERED
-            or sent_rate < self._capacity_before / 3 and self._cause != LOSS
+        # Bursts blur every measure, so they must show something plain.
+        if (
+            starved or not timeline.flags & WARP_HUNGRY or timeline.busy_s() < 6 * self._round_s()
+        ) and (
+            late_floor_s < classifier.base_s + 2 * classifier.jitter_peak_s + 2 * self.margin_s()
+            and (self._cause != LOSS or timeline.flags & WARP_REORDERED)
         ):
+            return
+        if starved and sent_rate < self._capacity_before / 3 and self._cause != LOSS:
             return
         if self._cause == LOSS and classifier.sure_queue_s < self.margin_s():
             # Loss is counted exactly, whereas a rate of ACKs has the jitter in it. Yet what
@@ -574,8 +594,13 @@ cdef class Controller:
         cdef double swing_s = classifier.noise.swing_s
         cdef bint lifted = (
             swing_s > margin_s
-            and level_s < classifier.lowest_s + LIFT_OF_JITTER * classifier.jitter_peak_s
+            and level_s < classifier.lowest_s + LIFT_OF_JITTER * classifier.jitter_peak_s * (
+                # The more packets there are to wait for, the higher, but then it is also steady.
+                2 if self._failed_drains > 1 and fall_s < 3 * error_s else 1
+            )
             and -3 * error_s < fall_s < 0.7 * drained_s
+            and self._loss.excess_bytes(&timeline.back(classifier.steady_bins // 2).totals)
+            <= (self._loss.doubt_packets() + 1) * timeline.segment_bytes
         )
         cdef bint flat = (
             fabs(fall_s) < 3 * error_s + margin_s / 4
@@ -616,6 +641,12 @@ cdef class Controller:
     cdef void _finish_orders(self) noexcept:
         cdef Classifier classifier = self._classifier
         self.capacity = max(self.capacity, LEAST_PACKETS_PER_S * self._timeline.segment_bytes)
+        if self.state == CRUISE:
+            self._recent_capacity = max(
+                self.capacity,
+                self._recent_capacity * exp((self._recent_s - self._now_s) / CAPACITY_MEMORY_S),
+            )
+            self._recent_s = self._now_s
         # Jitter widens the window, and never raises the rate.
         cdef double flight_s = 1.25 * classifier.base_s + min(
             2 * classifier.jitter_peak_s, LONGEST_STALL_S + classifier.base_s
@@ -629,7 +660,10 @@ cdef class Controller:
             self.pulse_until_s = self._window_law.pulse_until_s
             self.window_bytes = self._window_law.window_bytes
         else:
-            self.rate = self.capacity * (1 if self.state == PROBE else self._cruise_gain)
+            self.rate = self.capacity * (
+                # Loss that we took for the link's own goes away at this rate if it was ours.
+                1 if self.state == PROBE else self._cruise_gain - self._loss.background_ratio / 2
+            )
             flight_s += 2 * self.margin_s() + (self._probe_s if self.state == PROBE else 0)
             self.window_bytes = self.capacity * flight_s
         self.rate = min(self.rate, self.max_rate)

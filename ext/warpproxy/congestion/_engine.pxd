@@ -13,7 +13,7 @@ cdef class Engine:
     cdef dict _flows, _paths, _paths_of_peer, _path_in_slot
     cdef list _limits
     cdef uint32_t _last_path_id
-    cdef double _counted_s, _least_interval_s
+    cdef double _counted_s, _evicted_s, _least_interval_s
     cdef long _reports
 
     cdef int take_report(self, const warp_report *report) except -1

@@ -32,6 +32,7 @@ FORCED_VERDICTS = (None, "jitter", "congestion")
 
 # Above this the flows are asked to report less often, which bounds our share of a core.
 cdef double MOST_REPORTS_PER_S = 20000
+cdef double EVICT_EVERY_S = 1
 
 
 @cython.final
@@ -81,6 +82,7 @@ cdef class Engine:
             self.board.unknown_path_rate = <uint64_t>(max(min(rates_bps) / 8, 1) if rates_bps else 0)
         for path in self._paths.values():
             self._apply_limits(path)
+            self._publish(path)
 
     def expire(self, uint64_t now_us):
         cdef double now_s = now_us * 1e-6
@@ -90,7 +92,10 @@ cdef class Engine:
             if now_s - flow.reported_at_s > FLOW_LIFETIME_S:
                 (<Path>flow.path).leave(self._flows.pop(flow.id))
         for path in list(self._paths.values()):
-            if path.idle_s(now_s) > PATH_LIFETIME_S:
+            # An emptied twin would keep its part of the peer's rate limit.
+            if path.idle_s(now_s) > PATH_LIFETIME_S or (
+                not path.flow_count and len(self._paths_of_peer[path.peer]) > 1
+            ):
                 self._drop_path(path)
 
     def path_ids(self):
@@ -111,12 +116,15 @@ cdef class Engine:
         cdef Flow flow = self._flows.get(report.flow_id)
         cdef double now_s = report.time_us * 1e-6
         cdef warp_binding *binding
+        cdef Path path
         if flow is None:
+            path = None if report.flags & WARP_CLOSED else self._path_for(report)
+            if path is None:
+                return 0
             flow = self._flows[report.flow_id] = Flow()
             flow.id = report.flow_id
-        if flow.path is None:
-            self._path_for(report).join(flow)
-        cdef Path path = flow.path
+            path.join(flow)
+        path = flow.path
         cdef bint renewed = path.take(flow, report)
         for recorder in path.recorders:
             recorder(_to_python(report))
@@ -150,12 +158,16 @@ cdef class Engine:
         return self._new_path(peer, report.time_us * 1e-6)
 
     cdef Path _new_path(self, bytes peer, double now_s):
-        cdef Path path, idlest = None
+        """None while every slot holds a path in use. Such a flow stays under the safe law."""
+        cdef Path path
+        if len(self._paths) >= MOST_PATHS and now_s - self._evicted_s > EVICT_EVERY_S:
+            self._evicted_s = now_s
+            idle = sorted([(-path.idle_s(now_s), path.id) for path in self._paths.values()])
+            for minus_idle_s, path_id in idle[:MOST_PATHS // 8]:
+                if -minus_idle_s > EVICT_EVERY_S:
+                    self._drop_path(self._paths[path_id])
         if len(self._paths) >= MOST_PATHS:
-            for path in self._paths.values():
-                if idlest is None or path.idle_s(now_s) > idlest.idle_s(now_s):
-                    idlest = path
-            self._drop_path(idlest)
+            return None
         # The low bits of an id are its slot on the board, and 0 is no path.
         self._last_path_id += 1
         while not self._last_path_id or self._last_path_id % WARP_PATH_SLOTS in self._path_in_slot:
@@ -223,6 +235,8 @@ cdef class Engine:
                 home, nearest_s = sibling, fabs(sibling.classifier.mean_rtt_s - rtt_s - offset_s)
         if home is None:
             home = self._new_path(path.peer, now_s)
+            if home is None:
+                return
             home.inherit(
                 path,
                 sum([flow.delivered_packets for flow in strangers])

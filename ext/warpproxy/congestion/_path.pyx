@@ -6,7 +6,7 @@ from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memcpy
 
 from warpproxy.congestion._classifier cimport Classifier
-from warpproxy.congestion._controller cimport STARTUP, Controller
+from warpproxy.congestion._controller cimport RIDE, STARTUP, Controller
 from warpproxy.congestion._flow cimport Flow
 from warpproxy.congestion._loss cimport LossMeter
 from warpproxy.congestion._meter cimport CONGESTION, OPERATOR, RECEIVER, SENDER, Meter
@@ -41,6 +41,7 @@ cdef double FAST_RATE = 125e6
 cdef double CALM_S = 2
 cdef double LARGEST_BURST_BYTES = 65536
 cdef double REORDERING_MEMORY_S = 30
+cdef double OUTAGE_S = 1
 cdef unsigned BACKLOGGED = WARP_HUNGRY | WARP_RECEIVER_LIMITED
 
 
@@ -114,6 +115,7 @@ cdef class Path:
         timeline.segment_bytes = segment_bytes
         timeline.in_flight_bytes += report.in_flight_bytes - flow.in_flight_bytes
         totals.sent_bytes += report.sent_bytes
+        totals.fresh_bytes += max(report.sent_bytes - report.retransmitted_packets * segment_bytes, 0)
         totals.delivered_bytes += report.delivered_bytes
         totals.lost_bytes += lost_packets * segment_bytes
         totals.duplicate_bytes += report.duplicate_packets * segment_bytes
@@ -190,7 +192,15 @@ cdef class Path:
         cdef double start_s = min(now_s - report.span_us * 1e-6, now_s - 1e-6)
         cdef Timeline timeline = self._timeline
         self.meter.charge(now_s)
-        if not timeline.count and not self._samples or (
+        if now_s - self._reported_s > OUTAGE_S + 4 * self.classifier.mean_rtt_s and (
+            report.flags & WARP_TIMED_OUT and self.controller.state != RIDE
+        ):
+            # What comes out of an outage says nothing of the path on either side of it.
+            timeline.resume(now_s)
+            self.controller.resume(now_s)
+            self._bin_start_s = now_s
+            self._samples = self._rtt_sum_s = self._acked_at_sum_s = 0
+        elif not timeline.count and not self._samples or (
             not self._hungry_now and start_s - self._reported_s > self.classifier.base_s / 2
             and (self._idle or start_s - self._reported_s > 4 * self.classifier.mean_rtt_s)
         ):
@@ -207,7 +217,7 @@ cdef class Path:
         cdef Controller controller = self.controller
         cdef double span_s = max(now_s - self._bin_start_s, 1e-6)
         cdef double rtt_s = self._rtt_sum_s / self._samples
-        cdef double spread_s = self._rtt_max_s - rtt_s, flight_s
+        cdef double spread_s = self._rtt_max_s - rtt_s
         cdef double acked_at_s = self._bin_start_s + self._acked_at_sum_s / self._samples
         self._sampled_rtt_s = rtt_s
         if timeline.count:
@@ -216,11 +226,7 @@ cdef class Path:
         if self.reorders():
             self._flags |= WARP_REORDERED
         if self._flags & WARP_REORDERED and self.is_steered():
-            flight_s = timeline.flight_time_s(now_s)
-            if not self._hungry_now:
-                # Behind a burst's last packet only the stragglers are left.
-                flight_s = min(flight_s, self.classifier.base_s)
-            rtt_s, acked_at_s = max(rtt_s, flight_s), now_s
+            rtt_s, acked_at_s = max(rtt_s, self._mean_delay_s(now_s)), now_s
         timeline.flags = self._flags
         timeline.add(now_s, acked_at_s, rtt_s, rtt_s + spread_s)
         self.classifier.update(
@@ -242,6 +248,29 @@ cdef class Path:
         self._rtt_min_s = INFINITY
         self._flags = 0
         return 0
+
+    cdef double _mean_delay_s(self, double now_s) noexcept:
+        cdef Timeline timeline = self._timeline
+        cdef Classifier classifier = self.classifier
+        if not timeline.count:
+            return 0
+        # At either end of a burst the flight holds only the fastest packets, or the slowest.
+        if not self._hungry_now or not timeline.depth:
+            return classifier.base_s
+        cdef Totals *earlier = &timeline.back(
+            timeline.age_at(now_s - classifier.base_s - classifier.jitter_s)
+        ).totals
+        cdef double lost_bytes = max(
+            timeline.totals.lost_bytes - earlier.lost_bytes
+            - self._loss.doubt_packets() * timeline.segment_bytes / 2,
+            0,
+        )
+        cdef double flight_s = timeline.flight_time_s(now_s, timeline.in_flight_bytes - lost_bytes)
+        if timeline.busy_s() < classifier.base_s + classifier.jitter_peak_s or (
+            not self._flags & WARP_HUNGRY
+        ):
+            return max(flight_s, classifier.base_s)
+        return flight_s
 
     cdef void _count_slack(self, double span_s) noexcept:
         """Packets leave in bursts, and a gap that the last burst paid for is no slack."""
@@ -318,13 +347,16 @@ cdef class Path:
         memcpy(directive.peer, <const char *>self.peer, sizeof(directive.peer))
         directive.path_id = self.id
         directive.report_every_us = <uint32_t>(max(interval_s, least_interval_s) * 1e6)
+        directive.is_limited = controller.max_rate < INFINITY
         directive.share = <uint32_t>max(self._share * WARP_WHOLE_SHARE, 1)
         directive.hungry_flows = 0 if self._idle else self._claimants
-        directive.rate = <uint64_t>controller.rate if ready else 0
+        directive.rate = <uint64_t>min(controller.rate, controller.max_rate) if ready else 0
         directive.pulse_rate = <uint64_t>controller.pulse_rate
         directive.pulse_until_us = <uint64_t>(max(controller.pulse_until_s, 0) * 1e6)
         directive.window_bytes = <uint32_t>min(controller.window_bytes, 2e9)
-        directive.mode = WARP_LOCAL if self._local else WARP_DIRECTED if ready else WARP_UNDIRECTED
+        directive.mode = WARP_DIRECTED if ready else WARP_UNDIRECTED
+        if self._local:
+            directive.mode = WARP_UNDIRECTED if directive.is_limited else WARP_LOCAL
 
     cdef double idle_s(self, double now_s) noexcept:
         """A flow that waits on a closed window gets no ACKs, and is not idle for that."""

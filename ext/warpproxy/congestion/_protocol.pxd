@@ -53,6 +53,7 @@ cdef extern from "bpf/protocol.h" nogil:
         uint32_t share
         uint32_t hungry_flows
         uint32_t report_every_us
+        uint32_t is_limited
 
     struct warp_binding:
         uint32_t flow_id

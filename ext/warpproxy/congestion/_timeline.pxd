@@ -23,6 +23,7 @@ cdef inline double lower_mean(const double *values, int count) noexcept nogil:
 # Running totals of a path.
 cdef struct Totals:
     double sent_bytes
+    double fresh_bytes       # sent for the first time
     double delivered_bytes
     double lost_bytes        # net of what turned out to have arrived
     double duplicate_bytes
@@ -61,7 +62,8 @@ cdef class Timeline:
 
     cdef void resume(self, double now_s) noexcept
     cdef void add(self, double now_s, double acked_at_s, double rtt_s, double rtt_max_s) noexcept
-    cdef double flight_time_s(self, double now_s) noexcept
+    cdef double flight_time_s(self, double now_s, double flight_bytes) noexcept
+    cdef double busy_s(self) noexcept
     cdef int age_at(self, double time_s) noexcept
     cdef double level_s(self, int newest_age, int bins) noexcept
     cdef double range_s(self, int oldest_age) noexcept

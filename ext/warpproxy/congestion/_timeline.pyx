@@ -42,21 +42,34 @@ cdef class Timeline:
         newest.slack_before_s = before.slack_s + part * (after.slack_s - before.slack_s)
         newest.built_before_s = before.built_s + part * (after.built_s - before.built_s)
 
-    cdef double flight_time_s(self, double now_s) noexcept:
-        """How long it took to send what is in flight: by Little's law, the mean delay."""
-        cdef double oldest_bytes = self.totals.sent_bytes - self.in_flight_bytes
-        cdef double later_s = now_s, later_bytes = self.totals.sent_bytes, then_s, then_bytes
+    cdef double flight_time_s(self, double now_s, double flight_bytes) noexcept:
+        """How long it took to send what is in flight: by Little's law, the mean delay.
+
+        Time without data is left out, or a straggler would bring the whole gap with it.
+        """
+        cdef double oldest_bytes = self.totals.fresh_bytes - flight_bytes
+        cdef double flight_s = 0, later_s = now_s, then_s, busy_s
+        cdef Totals *later = &self.totals
+        cdef Totals *then
         cdef int age
         for age in range(self.depth + (self.depth < BINS)):
-            then_s, then_bytes = self._resumed_s, self._resumed_totals.sent_bytes
+            then_s, then = self._resumed_s, &self._resumed_totals
             if age < self.depth:
-                then_s, then_bytes = self.back(age).end_s, self.back(age).totals.sent_bytes
-            if then_bytes < oldest_bytes:
-                return now_s - later_s + (later_s - then_s) * (
-                    (later_bytes - oldest_bytes) / (later_bytes - then_bytes)
+                then_s, then = self.back(age).end_s, &self.back(age).totals
+            busy_s = later_s - then_s
+            if later.fresh_bytes - then.fresh_bytes < 2 * self.segment_bytes:
+                busy_s -= later.starved_s - then.starved_s
+            if then.fresh_bytes < oldest_bytes:
+                return flight_s + busy_s * (
+                    (later.fresh_bytes - oldest_bytes) / (later.fresh_bytes - then.fresh_bytes)
                 )
-            later_s, later_bytes = then_s, then_bytes
-        return now_s - later_s
+            flight_s += busy_s
+            later_s, later = then_s, then
+        return flight_s
+
+    cdef double busy_s(self) noexcept:
+        """Since the last pause."""
+        return self.back(0).end_s - self._resumed_s
 
     cdef int age_at(self, double time_s) noexcept:
         """The newest bin that had ended by then, or else the oldest."""

@@ -146,10 +146,11 @@ cdef class WindowLaw:
                 self.usual_rate = min(self.usual_rate, max(BACK_OFF * self.usual_rate, self.delivery_rate))
             self._loss.forgive()
         self._buffer_s *= exp(self._elapsed_s / max(32 * classifier.mean_rtt_s, 1000 * packet_s, 0.25))
-        self._cushion_s = clamp(
-            self._cushion_s,
-            min(self._buffer_s, max(2 * self._margin_s, classifier.base_s, 2 * classifier.jitter_s)),
-            min(max(LONGEST_CUSHION_S, classifier.base_s), 2 * self._buffer_s),
+        cdef double least_s = max(2 * self._margin_s, classifier.base_s, 2 * classifier.jitter_s)
+        self._cushion_s = min(
+            max(self._cushion_s, min(self._buffer_s, least_s)),
+            max(LONGEST_CUSHION_S, 1.5 * classifier.base_s),
+            2 * self._buffer_s,
         )
         # A fading link tends to come back, and a window that has shrunk with it would miss that.
         cdef double rate = self.delivery_rate

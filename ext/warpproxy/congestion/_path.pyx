@@ -18,6 +18,7 @@ from warpproxy.congestion._protocol cimport (
     WARP_NEAR_RTT_US,
     WARP_RECEIVER_LIMITED,
     WARP_REORDERED,
+    WARP_TIMED_OUT,
     WARP_UNDIRECTED,
     WARP_WHOLE_SHARE,
     warp_directive,

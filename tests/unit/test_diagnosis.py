@@ -48,7 +48,7 @@ def test_cubic_is_estimated_only_under_loss_that_is_not_ours():
     assert cubic_estimate_bps(make_path(1), Diagnosis.JITTER) is None
 
 
-@pytest.mark.parametrize("trouble", [JITTERY, CONGESTED, SLOW_RECEIVER, {"loss_ratio": 0.02}])
+@pytest.mark.parametrize("trouble", [JITTERY, CONGESTED, SLOW_RECEIVER, {"loss_ratio": 0.05}])
 def test_the_one_bad_peer_is_the_straggler(trouble):
     noisy_lan = {"verdict": Verdict.JITTER, "base_rtt_us": 30.0, "jitter_us": 200.0}
     ranking = rank([make_path(1, **FULL), make_path(2, **noisy_lan), make_path(3, **trouble)])
@@ -61,6 +61,8 @@ def test_the_one_bad_peer_is_the_straggler(trouble):
     [
         [],
         [JITTERY],
+        [JITTERY | {"state": "local"}, {}],
+        [CONGESTED | {"limited_by": Limiter.SENDER, "delivery_rate_bps": 1e3}, {}],
         [{"verdict": Verdict.CONGESTION, "queue_us": 500.0}, {}],
         [CONGESTED | {"base_rtt_us": 50.0, "queue_us": 900.0}, {}],
         [{}, {}, FULL],

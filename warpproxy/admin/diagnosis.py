@@ -14,7 +14,9 @@ NOTABLE_LOSS_RATIO = 0.002
 _HARMLESS_DELAY_US = 2000.0
 # How much worse than every other peer a straggler is.
 _STRAGGLER_MARGIN = 1.5
-_LEAST_STRAGGLER_SEVERITY = 0.1
+_LEAST_STRAGGLER_SEVERITY = 0.2
+# Below this a path carries only small messages, whose few ACKs prove little.
+_TRICKLE_BPS = 100e3
 # A verdict is about one moment, and bursts make it flicker. The worst paths are judged over longer.
 _RECENT_S = 3.0
 _LEAST_RECENT_SAMPLES = 10
@@ -61,7 +63,9 @@ def diagnose(path: PathStatus) -> Diagnosis:
     if path.limited_by is Limiter.OPERATOR:
         return Diagnosis.CAPPED
     delay_us = path.base_rtt_us + path.queue_us + path.jitter_us
-    if path.verdict is not Verdict.CLEAR and delay_us >= _HARMLESS_DELAY_US:
+    # What varies on a leg within the host or the rack is the peer's delayed ACKs.
+    is_near = path.state == "local" or delay_us < _HARMLESS_DELAY_US
+    if path.verdict is not Verdict.CLEAR and not is_near:
         return Diagnosis(path.verdict.value)
     if path.loss_ratio >= NOTABLE_LOSS_RATIO:
         return Diagnosis.LOSS
@@ -115,14 +119,15 @@ def _severity(path: PathStatus, diagnosis: Diagnosis) -> float:
         case Diagnosis.FULL:
             return 0.02
         case Diagnosis.CAPPED:
-            return 0.1
+            return _LEAST_STRAGGLER_SEVERITY
         case Diagnosis.SLOW_RECEIVER:
             return 1.5
     excess_us = 0 if diagnosis is Diagnosis.LOSS else path.queue_us + path.jitter_us
     delay_share = excess_us / (excess_us + path.base_rtt_us + _HARMLESS_DELAY_US)
     harm = delay_share + min(10 * path.loss_ratio, 0.5)
-    data_waits = path.limited_by is not Limiter.SENDER
-    return round(0.03 + harm * (1.0 if data_waits else 0.5), 2)
+    if path.limited_by is Limiter.SENDER:
+        harm *= 0.1 if path.delivery_rate_bps < _TRICKLE_BPS else 0.5
+    return round(0.03 + harm, 2)
 
 
 def _straggler(ranked: Sequence[RankedPath]) -> RankedPath | None:

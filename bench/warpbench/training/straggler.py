@@ -26,6 +26,8 @@ _GOOD_LINK = {"rate": 50, "rtt": 20, "buf": 40}
 _JITTER = {"jitter": 5, "reorder": 1}
 _SMALL_BUFFER = "4096 32768 65536"
 _RIVAL_PORT = 5401
+# Against one flow the rank keeps most of its rate, and holds nobody up.
+_RIVAL_FLOWS = 4
 
 
 @contextmanager
@@ -45,10 +47,11 @@ def faulty_job(fault: str, seed: int, seconds: float) -> Iterator[Cluster]:
         ranks = stack.enter_context(Ranks(cluster, workload.arguments()))
         ranks.wait(lambda: ranks.reports(0))
         if fault == "congestion":
-            # A neighbour's download, over the same link.
+            # A neighbour's downloads, over the same link.
             traffic = stack.enter_context(Traffic(cluster.links[BAD_RANK], seed))
             traffic.receive(bad.router, _RIVAL_PORT)
-            traffic.upload(Route(cluster.switch, bad.router_address, _RIVAL_PORT, "cubic"))
+            for _ in range(_RIVAL_FLOWS):
+                traffic.upload(Route(cluster.switch, bad.router_address, _RIVAL_PORT, "cubic"))
         until_s = time.monotonic() + seconds
         ranks.wait(lambda: time.monotonic() >= until_s)
         yield cluster

@@ -1,5 +1,6 @@
 """client -- site -- server on plain veths, and the three places where a proxy can capture."""
 
+import itertools
 import os
 import socket
 import struct
@@ -9,7 +10,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from warpbench.namespaces import connect, find_program
+from warpbench.namespaces import find_program
 from warpbench.proxy_process import installed_script
 
 CLIENT = {4: "10.1.0.2", 6: "fd00:1::2"}
@@ -21,6 +22,7 @@ VERSIONS = (4, 6)
 PLACES = ("gateway", "outbound", "inbound")
 everywhere = pytest.mark.parametrize("place", PLACES)
 _EARLIER = {}
+_INDEXES = itertools.count(100)
 
 
 def family_of(host):
@@ -30,9 +32,19 @@ def family_of(host):
 def join(left, left_addresses, right, right_addresses, names):
     for namespace in (left, right):
         namespace.sysctl({"net.ipv6.conf.default.accept_dad": 0})
-    connect(left, f"{left_addresses[4]}/24", right, f"{right_addresses[4]}/24", names)
-    left.ip(f"address add {left_addresses[6]}/64 dev {names[0]}")
-    right.ip(f"address add {right_addresses[6]}/64 dev {names[1]}")
+    # The kernel takes up to a second to note the carrier of a veth whose peer has the same index.
+    pair = f"{names[0]} index {next(_INDEXES)} type veth peer name {names[1]} netns {right.path}"
+    left.ip(f"link add {pair}")
+    for host, addresses, name in zip(
+        (left, right), (left_addresses, right_addresses), names, strict=True
+    ):
+        host.ip(
+            f"address add {addresses[4]}/24 dev {name}",
+            f"address add {addresses[6]}/64 dev {name}",
+            f"link set {name} up",
+        )
+    for host in (left, right):
+        host.wait_for_devices()
 
 
 def route_by_default(namespace, gateways):

@@ -15,6 +15,7 @@ class RelayConfig(Section):
     splice: bool = True
     max_pipes: int | None = Field(default=None, ge=0, le=1 << 16)
     pipe_bytes: int = Field(default=1 << 20, ge=4096, le=16 << 20)
+    batch_delay_us: int = Field(default=200, ge=0, le=1000)
     connect_timeout_s: float = Field(default=30, ge=0.1, le=120)
     idle_timeout_s: float = Field(default=0, ge=0, le=30 * 86400)
     reset_timeout_s: float = Field(default=30, ge=0, le=3600)

@@ -76,6 +76,7 @@ cdef class Engine:
         settings.max_flows = max_flows
         settings.pipe_bytes = config.pipe_bytes
         settings.splice = config.splice
+        settings.batch_delay_us = config.batch_delay_us
         settings.connect_timeout_ms = round(config.connect_timeout_s * 1e3)
         settings.idle_timeout_us = round(config.idle_timeout_s * 1e6)
         settings.reset_timeout_us = round(config.reset_timeout_s * 1e6)

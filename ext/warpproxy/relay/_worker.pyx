@@ -17,6 +17,10 @@ from warpproxy.relay.model cimport (
 cdef enum:
     BATCH_EVENTS = 64
     SWEEP_EVERY_US = 1000000
+    STREAM_WINDOW_US = 10000
+    STREAM_BYTES_PER_US = 500  # 4 Gbit/s
+    FULL_BATCH_BYTES = 1048576
+    TIMER_SLACK_NS = 5000
     MATURE_WITHIN_US = 50000
 
 
@@ -81,13 +85,19 @@ cdef void run_worker(Worker *worker) noexcept nogil:
     cdef linux.epoll_event[BATCH_EVENTS] events
     cdef int count, index, timeout_ms
     cdef uint64_t tag, wakes
-    linux.prctl(linux.PR_SET_NAME, "warp-relay")
+    cdef uint64_t spliced_bytes, copied_bytes
+    cdef int delay_us = 0
+    linux.prctl(linux.PR_SET_NAME, <unsigned long><char *>b"warp-relay")
+    linux.prctl(linux.PR_SET_TIMERSLACK, TIMER_SLACK_NS)
     lock_worker(worker)
     while not worker.stopping:
         timeout_ms = run_timers(worker)
         unlock_worker(worker)
+        if delay_us:
+            linux.usleep(delay_us)
         count = linux.epoll_wait(worker.epoll_fd, events, BATCH_EVENTS, timeout_ms)
         lock_worker(worker)
+        spliced_bytes, copied_bytes = worker.counters.bytes_spliced, total_copied_bytes(worker)
         for index in range(count):
             tag = events[index].data.u64
             if tag & LISTENER_TAG:
@@ -97,7 +107,33 @@ cdef void run_worker(Worker *worker) noexcept nogil:
                 linux.eventfd_read(worker.wake_fd, &wakes)
             else:
                 handle_event(worker, tag, events[index].events)
+        delay_us = 0
+        # A copy is a small message, and somebody may be waiting for the answer to it.
+        if is_chasing_a_stream(worker, spliced_bytes) and copied_bytes == total_copied_bytes(worker):
+            delay_us = worker.settings.batch_delay_us
     unlock_worker(worker)
+
+
+cdef inline uint64_t total_copied_bytes(Worker *worker) noexcept nogil:
+    cdef uint64_t passed_bytes = worker.counters.bytes_from[0] + worker.counters.bytes_from[1]
+    return passed_bytes - worker.counters.bytes_spliced
+
+
+cdef bint is_chasing_a_stream(Worker *worker, uint64_t spliced_before) noexcept nogil:
+    """Whether this round moved little, although bytes are pouring in.
+
+    Taking each packet as it comes then costs a wake-up, an ACK and a fight for the socket's lock
+    every time. A short sleep lets them gather, as interrupt moderation does in a network card.
+    """
+    cdef uint64_t spliced = worker.counters.bytes_spliced
+    cdef int64_t elapsed_us = worker.now_us - worker.marked_at_us
+    if elapsed_us >= STREAM_WINDOW_US:
+        worker.is_streaming = spliced - worker.spliced_at_mark >= (
+            <uint64_t>elapsed_us * STREAM_BYTES_PER_US
+        )
+        worker.spliced_at_mark = spliced
+        worker.marked_at_us = worker.now_us
+    return worker.is_streaming and 0 < spliced - spliced_before < FULL_BATCH_BYTES
 
 
 cdef int run_timers(Worker *worker) noexcept nogil:

@@ -76,6 +76,7 @@ cdef extern from "<fcntl.h>" nogil:
 
 cdef extern from "<unistd.h>" nogil:
     int close(int fd)
+    int usleep(unsigned int duration_us)
     int pipe2(int *ends, int flags)
     ssize_t read(int fd, void *buffer, size_t length)
 
@@ -110,9 +111,9 @@ cdef extern from "<sys/eventfd.h>" nogil:
 
 cdef extern from "<sys/prctl.h>" nogil:
     enum:
-        PR_SET_NAME
+        PR_SET_NAME, PR_SET_TIMERSLACK
 
-    int prctl(int option, const char *name)
+    int prctl(int option, unsigned long value)
 
 
 cdef extern from "<pthread.h>" nogil:

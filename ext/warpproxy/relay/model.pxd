@@ -54,6 +54,7 @@ cdef struct Settings:
     int max_pipes
     int pipe_bytes
     bint splice
+    int batch_delay_us
     int connect_timeout_ms
     int64_t idle_timeout_us
     int64_t reset_timeout_us
@@ -165,6 +166,11 @@ cdef struct Worker:
     int64_t sweep_at_us
     int64_t mature_at_us
     uint64_t last_matured_id
+
+    # See `is_chasing_a_stream`.
+    uint64_t spliced_at_mark
+    int64_t marked_at_us
+    bint is_streaming
 
     int pipe_count
     int idle_pipe_count

@@ -109,8 +109,9 @@ cdef void run_worker(Worker *worker) noexcept nogil:
                 handle_event(worker, tag, events[index].events)
         delay_us = 0
         # A copy is a small message, and somebody may be waiting for the answer to it.
-        if is_chasing_a_stream(worker, spliced_bytes) and copied_bytes == total_copied_bytes(worker):
-            delay_us = worker.settings.batch_delay_us
+        if is_chasing_a_stream(worker, spliced_bytes):
+            if copied_bytes == total_copied_bytes(worker):
+                delay_us = worker.settings.batch_delay_us
     unlock_worker(worker)
 
 

@@ -4,6 +4,7 @@ A namespace lives while a descriptor, a socket or a process refers to it.
 """
 
 import ctypes
+import itertools
 import json
 import os
 import shlex
@@ -21,6 +22,7 @@ from warpbench.errors import BenchError
 _CLONE_NEWUSER = 0x10000000
 _CLONE_NEWNET = 0x40000000
 _CURRENT = "/proc/thread-self/ns/net"
+_device_indexes = itertools.count(10_000)
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -179,6 +181,12 @@ class Namespace:
         self.close()
 
 
+def veth_command(name: str, peer_namespace: Namespace, peer_name: str) -> str:
+    """The kernel notes a new pair's carrier up to a second late if both ends have one index."""
+    peer = f"peer name {peer_name} netns {peer_namespace.path}"
+    return f"link add name {name} index {next(_device_indexes)} type veth {peer}"
+
+
 def connect(
     left: Namespace,
     left_address: str,
@@ -187,7 +195,7 @@ def connect(
     names: tuple[str, str] = ("eth0", "eth0"),
 ) -> None:
     """Joins two namespaces with a veth pair. Addresses carry their prefix: "10.0.0.1/24"."""
-    left.ip(f"link add {names[0]} type veth peer name {names[1]} netns {right.path}")
+    left.ip(veth_command(names[0], right, names[1]))
     for namespace, address, name in zip(
         (left, right), (left_address, right_address), names, strict=True
     ):

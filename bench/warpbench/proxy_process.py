@@ -8,7 +8,7 @@ import subprocess
 import sysconfig
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -82,9 +82,13 @@ class ProxyProcess:
             last_line = (self.log.strip().splitlines() or ["no output"])[-1]
             raise BenchError(f"warpproxy ended with status {status}: {last_line}")
 
-    def wait_ready(self, timeout_s: float = 120) -> None:
+    def wait_ready(
+        self, timeout_s: float = 120, meanwhile: Callable[[], None] = lambda: None
+    ) -> None:
+        """`meanwhile` may raise, to give up early."""
         deadline = time.monotonic() + timeout_s
         while time.monotonic() < deadline:
+            meanwhile()
             self.check_alive()
             with suppress(OSError):
                 if self.get("/readyz")[0] == 200:

@@ -11,7 +11,7 @@ from typing import Literal, Self
 from warpbench.errors import BenchError
 from warpbench.links import EmulatedLink, End, Link, NetemLink
 from warpbench.linkspec import LinkSpec
-from warpbench.namespaces import Namespace
+from warpbench.namespaces import Namespace, veth_command
 from warpbench.scenario import WARMUP_S
 
 LinkKind = Literal["emulator", "netem"]
@@ -86,7 +86,7 @@ class Testbed:
         lan, client = self._lans, self._new_host()
         self._lans += 1
         prefix, prefix_v6 = f"10.200.{lan}.", f"fd00:200:{lan}::"
-        self.site.ip(f"link add lan{lan} type veth peer name eth0 netns {client.path}")
+        self.site.ip(veth_command(f"lan{lan}", client, "eth0"))
         self._end(self.site, f"lan{lan}", f"{prefix}1", f"{prefix_v6}1").bring_up()
         self._end(client, "eth0", f"{prefix}2", f"{prefix_v6}2").bring_up()
         self._route(client, f"{prefix}1", f"{prefix_v6}1")

@@ -53,6 +53,7 @@ def run_trial(trial: Trial, cancelled: Callable[[], bool] = lambda: False) -> Ru
 class _Session:
     def __init__(self, trial: Trial, cancelled: Callable[[], bool], resources: ExitStack) -> None:
         self._trial, self._cancelled = trial, cancelled
+        self._stop_if_cancelled()
         self._scenario = scenario = trial.scenario
         self._warmup_s = min(WARMUP_S, scenario.duration_s / 2)
         self._testbed = resources.enter_context(
@@ -73,7 +74,7 @@ class _Session:
             self._ports[0].append(_SECOND_PORT)
         self._proxies = [resources.enter_context(proxy) for proxy in self._start_proxies()]
         for proxy in self._proxies:
-            proxy.wait_ready()
+            proxy.wait_ready(meanwhile=self._stop_if_cancelled)
         self._traffic = resources.enter_context(Traffic(self._link, trial.seed))
         self._streams: dict[str, list[Received]] = {}
         self._transfers_s: list[float] = []
@@ -182,10 +183,13 @@ class _Session:
 
     def _wait(self, until_s: float, done: Callable[[], bool] = lambda: False) -> bool:
         while not done() and (left_s := until_s - self._link.elapsed_s()) > 0:
-            if self._cancelled():
-                raise CancelledError
+            self._stop_if_cancelled()
             time.sleep(min(left_s, 0.1))
         return done()
+
+    def _stop_if_cancelled(self) -> None:
+        if self._cancelled():
+            raise CancelledError
 
     def _figures(
         self, series: dict[str, list[float]], report: LinkReport, retransmit_pct: float

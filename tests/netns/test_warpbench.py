@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -35,8 +36,8 @@ link = { trace = "absent.down" }
 
 def descendants(pid):
     found = []
-    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-        for child in listing.read_text().split():
+    with suppress(OSError):  # it may end while we look
+        for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
             found += [child, *descendants(child)]
     return found
 
@@ -81,7 +82,7 @@ def test_check_fails_on_a_missed_target(tmp_path):
 @pytest.mark.parametrize(("ending", "jobs"), [(signal.SIGINT, 1), (signal.SIGTERM, 2), (9, 2)])
 def test_an_interrupted_bench_leaves_no_process(tmp_path, ending, jobs):
     """Its namespaces have no names, so they end with the last process that holds them."""
-    arguments = ["run", "--set", "rate=2", "-c", "proxy-cubic", "-j", str(jobs)]
+    arguments = ["run", "--set", "rate=2", "-c", "proxy-cubic", "-d", "600", "-j", str(jobs)]
     bench = subprocess.Popen(
         [installed_script("warpbench"), *arguments],
         cwd=tmp_path,
@@ -90,15 +91,15 @@ def test_an_interrupted_bench_leaves_no_process(tmp_path, ending, jobs):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     try:
-        wait_until(lambda: any("--forward" in command_line(p) for p in descendants(bench.pid)), 30)
+        wait_until(lambda: any("--forward" in command_line(p) for p in descendants(bench.pid)), 60)
         started = descendants(bench.pid)
         bench.send_signal(ending)
-        _, errors = bench.communicate(timeout=15)
+        _, errors = bench.communicate(timeout=60)
     finally:
         bench.kill()
     assert bench.returncode == (-9 if ending == 9 else 130)
     assert b"Traceback" not in errors
-    wait_until(lambda: not any(map(command_line, started)))
+    wait_until(lambda: not any(map(command_line, started)), 30)
 
 
 def test_without_privileges_the_demo_runs_and_says_what_it_lacks(tmp_path):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from warpbench.errors import BenchError
 from warpbench.links.link import End
-from warpbench.namespaces import Namespace
+from warpbench.namespaces import Namespace, veth_command
 
 ETHERNET_HEADER_BYTES = 14
 
@@ -68,7 +68,7 @@ def _open_veth(end: End, resources: ExitStack) -> Device:
     with suppress(BenchError):  # a kernel without IPv6 is quiet already
         wire.sysctl({"net.ipv6.conf.default.disable_ipv6": 1})
     wire.ip(
-        f"link add wire type veth peer name {end.device} netns {end.namespace.path}",
+        veth_command("wire", end.namespace, end.device),
         "link set wire arp off up",
     )
     bring_up_as_wire(end)

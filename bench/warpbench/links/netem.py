@@ -17,7 +17,7 @@ from warpbench.errors import BenchError
 from warpbench.links.devices import ETHERNET_HEADER_BYTES, bring_up_as_wire
 from warpbench.links.link import INTERVAL_S, Bottleneck, End, Link, LinkReport
 from warpbench.linkspec import MTU_BYTES, LinkSpec, QueueInterval
-from warpbench.namespaces import Namespace
+from warpbench.namespaces import Namespace, veth_command
 from warpbench.scenario import WARMUP_S
 from warpbench.stats import quantile
 
@@ -62,8 +62,8 @@ class NetemLink(Link):
     def _wire(self, near: End, far: End) -> None:
         bridges = {"near": "left", "out": "left", "back": "right", "far": "right"}
         self._middle.ip(
-            f"link add near type veth peer name {near.device} netns {near.namespace.path}",
-            f"link add far type veth peer name {far.device} netns {far.namespace.path}",
+            veth_command("near", near.namespace, near.device),
+            veth_command("far", far.namespace, far.device),
             "link add out type veth peer name back",
             *(f"link add name {bridge} up type bridge" for bridge in ("left", "right")),
             *(f"link set dev {port} master {bridge} up" for port, bridge in bridges.items()),

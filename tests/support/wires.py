@@ -91,15 +91,17 @@ def captured_wire(place, env=None):
     """Through a gateway, or a sidecar: see support.capture.PLACES."""
     with contextlib.ExitStack() as stack:
 
-        def start_proxy(*arguments, namespace):
+        def start_proxy(*arguments, namespace, env, wait=True):
             proxy = stack.enter_context(ProxyProcess(namespace, arguments, env))
             stack.callback(lambda: print(proxy.log))
-            proxy.wait_ready(30)
+            if wait:
+                proxy.wait_ready(30)
             return proxy
 
         network = Network(lambda: stack.enter_context(Namespace()), start_proxy)
         listener = stack.enter_context(network).listen()
-        wire = Wire(listener, listener.getsockname(), network.client, network.start(place))
+        wire = Wire(listener, listener.getsockname(), network.client)
+        wire.proxy = network.start(place, env=env)
         stack.callback(wire.reset_all)
         yield wire
         assert wire.metric("warpproxy_flows_opened_total") > 0

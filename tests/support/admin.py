@@ -56,7 +56,7 @@ class StagedAdmin:
             algorithm="warp",
             fallback_reason=None,
             paths=lambda: self.paths,
-            history=lambda path_id, seconds: self.samples,
+            history=lambda path_id, seconds: [s for s in self.samples if s.age_s <= seconds],
         )
         relay = SimpleNamespace(stats=self._stats, flows=self._flows)
         config = Config.model_validate({"admin": {"listen": "127.0.0.1:0", **settings}})

@@ -205,7 +205,7 @@ class CongestionControl:
         return [status for status in statuses if status]
 
     def history(self, path_id: int, seconds: float = 60) -> list[PathSample]:
-        """A path's last `seconds`, a minute at most, oldest first. Empty if the path has expired."""
+        """A path's last `seconds`, a minute at most, oldest first. Empty if it has expired."""
         with self._lock:
             return self._engine.history(path_id, _now_us(), seconds)
 

@@ -5,6 +5,7 @@ import mmap
 import os
 import platform
 import re
+import socket
 from contextlib import ExitStack
 from ctypes import CDLL
 from importlib.resources import files
@@ -57,6 +58,22 @@ def _refusal(error: OSError) -> BpfUnavailableError:
     )
 
 
+def _claim_name() -> tuple[bytes, socket.socket]:
+    try:
+        stale.remove_stale()
+        if len(stale.stale_names()) < MOST_STALE_REGISTRATIONS:
+            return stale.claim_name()
+    except OSError as error:
+        raise BpfUnavailableError(
+            f"cannot claim a name for the eBPF algorithm ({error.strerror}): "
+            "mount /proc, and allow the process to bind abstract AF_UNIX sockets"
+        ) from None
+    raise BpfUnavailableError(
+        "killed proxies have left too many eBPF algorithms registered: "
+        "run `warpproxy cleanup` with CAP_SYS_ADMIN"
+    )
+
+
 class Program:
     """The algorithm, registered under a name of its own until `close`."""
 
@@ -69,14 +86,8 @@ class Program:
             raise BpfUnavailableError(
                 "libbpf 1.x is missing: install the package libbpf1"
             ) from None
-        stale.remove_stale()
-        if len(stale.stale_names()) >= MOST_STALE_REGISTRATIONS:
-            raise BpfUnavailableError(
-                "killed proxies have left too many eBPF algorithms registered: "
-                "run `warpproxy cleanup` with CAP_SYS_ADMIN"
-            )
         with ExitStack() as stack:
-            self.name, witness = stale.claim_name()
+            self.name, witness = _claim_name()
             stack.enter_context(witness)
             try:
                 self._load(library, stack)

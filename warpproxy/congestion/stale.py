@@ -1,6 +1,7 @@
 """Registrations that dead proxies left behind. Only kernels before 6.4 keep any."""
 
 import contextlib
+import errno
 import os
 import re
 import secrets
@@ -23,8 +24,10 @@ def _bind(name: bytes) -> socket.socket | None:
     witness = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     try:
         witness.bind(b"\0warpproxy/" + name)
-    except OSError:
+    except OSError as error:
         witness.close()
+        if error.errno != errno.EADDRINUSE:
+            raise
         return None
     return witness
 

@@ -2,6 +2,7 @@
 
 import socket
 import struct
+import sys
 from collections.abc import Iterable, Iterator
 from ipaddress import IPv6Address, ip_address
 from typing import NamedTuple
@@ -112,15 +113,22 @@ class Sampler:
             yield heading._replace(flags=ReportFlag.CLOSED, segment_bytes=info.segment_bytes)
 
 
+def _cookie(sock: socket.socket) -> int:
+    return int.from_bytes(sock.getsockopt(socket.SOL_SOCKET, _SO_COOKIE, 8), sys.byteorder)
+
+
 def _read(descriptor: int) -> tuple[int, int, TcpInfo]:
     """The cookie tells a socket from a later one with the same descriptor."""
     # A copy of the descriptor would keep the socket open after its owner's close.
     borrowed = socket.socket(socket.AF_INET6, socket.SOCK_STREAM, 0, descriptor)
     try:
-        (cookie,) = struct.unpack("Q", borrowed.getsockopt(socket.SOL_SOCKET, _SO_COOKIE, 8))
+        cookie = _cookie(borrowed)
         info = parse(borrowed.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAYOUT.size))
-        address = ip_address(borrowed.getpeername()[0].partition("%")[0])
+        peer = borrowed.getpeername()
+        if _cookie(borrowed) != cookie:
+            raise ValueError("the descriptor was reused between the readings")
     finally:
         borrowed.detach()
+    address = ip_address(peer[0].partition("%")[0])
     mapped = address if address.version == 6 else IPv6Address(f"::ffff:{address}")
     return cookie, int(mapped), info

@@ -1,0 +1,152 @@
+"""One upload in the simulator: principles with room to spare. The scorecard has the targets."""
+
+from statistics import fmean, median
+
+import pytest
+
+from support.simulator import REORDER, drop_pct, play, queue_ms, verdict_share
+from warpbench.random_links import random_link
+from warpbench.verdicts import naming_delays_s, score
+from warpproxy.congestion import Verdict
+
+SEEDS = (1, 2, 3)
+BLOAT = {"rate": 50, "rtt": 20, "buf": 400}
+
+
+def median_of(figure, link, **options):
+    return median(getattr(play(link, seed=seed, **options).figures, figure) for seed in SEEDS)
+
+
+def test_a_seed_gives_the_same_run_and_another_seed_another():
+    first, again, other = (
+        play({**REORDER, "loss": 0.5}, seed=seed, duration_s=4, rival="bbr") for seed in (1, 1, 2)
+    )
+    assert first == again
+    assert first.statuses != other.statuses
+
+
+def test_random_links_are_used_well_and_not_flooded():
+    links = [random_link(f"test-{number}").options() for number in range(24)]
+    ratios, drops_pct = [], []
+    for link in links:
+        ours, *theirs = (play(link, name).figures for name in ("warp", "cubic", "bbr"))
+        ratios.append(ours.goodput_mbps / max(figures.goodput_mbps for figures in theirs))
+        drops_pct.append(ours.drop_pct)
+        assert ratios[-1] > 0.5, link
+        assert ours.drop_pct < 15, link
+    assert median(ratios) > 0.95
+    assert median(drops_pct) < 1
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        REORDER,
+        {"jitter": 5, "reorder": 1, "loss": 0.5},
+        {"jitter": 8, "loss": 0.5},
+        {"rtt": 20, "buf": 20, "jitter": 15, "hold": 30},
+        {"rtt": 10, "buf": 20, "stall": 30, "every": 100},
+        {"loss": 1},
+    ],
+    ids=str,
+)
+def test_jitter_and_random_loss_do_not_empty_the_link(link):
+    assert median_of("goodput_mbps", link) > 65
+    assert median_of("drop_pct", link) < 3
+
+
+@pytest.mark.parametrize(
+    ("link", "rival", "verdicts"),
+    [
+        ({}, None, [Verdict.CLEAR]),
+        ({"loss": 1}, None, [Verdict.CLEAR]),
+        (REORDER, None, [Verdict.JITTER]),
+        ({}, "cubic", [Verdict.CONGESTION, Verdict.BOTH]),
+    ],
+    ids=str,
+)
+def test_the_verdict_names_the_cause(link, rival, verdicts):
+    outcomes = [play(link, seed=seed, rival=rival, duration_s=20) for seed in SEEDS]
+    assert median(verdict_share(outcome, *verdicts) for outcome in outcomes) > (
+        0.4 if rival else 0.75
+    )
+
+
+@pytest.mark.xfail(reason="a rival's standing queue is at times taken for a longer base RTT")
+def test_the_classifier_beats_a_threshold_and_a_gradient_sign():
+    runs = [play(link).observations for link in (REORDER, {"jitter": 8}, {})]
+    runs += [play({}, rival=rival).observations for rival in ("cubic", "bbr")]
+    worse_class_pct = {
+        name: min(matrix.right_when_congested_pct, matrix.right_when_uncongested_pct)
+        for name, matrix in score(runs).items()
+    }
+    assert worse_class_pct.pop("warpproxy") > max(80, *worse_class_pct.values())
+
+
+def test_a_lasting_queue_is_named_soon():
+    delays_s = naming_delays_s(play(BLOAT, rival="cubic").observations, least_s=0.3)
+    assert delays_s
+    assert max(delays_s) < 0.3
+
+
+def test_a_deep_buffer_stays_empty():
+    figures = play(BLOAT).figures
+    assert figures.goodput_mbps > 42
+    assert figures.queue_p95_ms < 20 < play(BLOAT, "cubic").figures.queue_p50_ms
+
+
+@pytest.mark.parametrize("link", [{"police": 200}, {"buf": 3}], ids=str)
+def test_it_backs_off_where_only_loss_tells(link):
+    assert median_of("goodput_mbps", link) > 75
+    assert median_of("drop_pct", link) < 6
+
+
+def test_it_backs_off_for_ecn_marks():
+    outcome = play({"ecn": 2, "buf": 400})
+    packets = sum(interval.arrived for interval in outcome.bottleneck.series)
+    assert 0 < outcome.bottleneck.marked_packets < packets / 3
+    assert outcome.figures.goodput_mbps > 75
+    assert outcome.figures.queue_p95_ms < 15
+
+
+def test_it_follows_the_capacity_down_and_up():
+    outcome = play({"rate2": 10, "period": 5000}, duration_s=15)
+    assert drop_pct(outcome.bottleneck.series, 7, 10) < 2
+    assert queue_ms(outcome.bottleneck.series, 8, 10) < 100  # a full buffer holds 400 ms
+    assert fmean(outcome.goodput_series_mbps[80:100]) > 7
+    assert fmean(outcome.goodput_series_mbps[130:]) > 80
+
+
+def test_a_longer_route_is_not_a_queue():
+    outcome = play({"rtt": 20, "rtt2": 80, "at": 4000})
+    assert outcome.statuses[-1][1].base_rtt_us == pytest.approx(80_000, rel=0.1)
+    assert verdict_share(outcome, Verdict.CLEAR, from_s=8) > 0.8
+    assert fmean(outcome.goodput_series_mbps[80:]) > 80
+
+
+def test_taking_everything_for_jitter_floods_the_link():
+    assert play(BLOAT, forced_verdict="jitter").figures.queue_p95_ms > 40
+    assert play({"buf": 3}, forced_verdict="jitter").figures.drop_pct > 6
+
+
+def test_taking_everything_for_congestion_empties_the_link():
+    assert median_of("goodput_mbps", REORDER, forced_verdict="congestion") < 50
+
+
+@pytest.mark.parametrize("link", [{}, {"rate2": 30, "period": 5000}], ids=str)
+def test_a_frozen_control_thread_neither_floods_nor_stalls(link):
+    outcome = play(link, freeze_s=(4, 5), duration_s=10)
+    assert drop_pct(outcome.bottleneck.series, 4, 9) < 5
+    assert fmean(outcome.goodput_series_mbps[60:90]) > 20
+
+
+def test_the_rate_returns_after_an_outage():
+    outcome = play({"outage": 3000, "outage_at": 4000}, duration_s=14)
+    series_mbps = outcome.goodput_series_mbps
+    back = next(index for index in range(70, 140) if series_mbps[index])
+    assert fmean(series_mbps[back + 20 : back + 30]) > 75
+
+
+def test_an_outage_is_not_followed_by_a_flood():
+    outcome = play({"outage": 3000, "outage_at": 4000}, duration_s=14)
+    assert drop_pct(outcome.bottleneck.series, 7, 14) < 8

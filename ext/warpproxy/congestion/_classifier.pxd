@@ -22,6 +22,7 @@ cdef class Classifier:
     cdef double queue_s         # the best estimate
     cdef double sure_queue_s    # what jitter cannot explain
     cdef int sure_bins          # the window that showed it
+    cdef double expected_queue_s  # from what the controller is doing
     cdef double lasting_queue_s  # smoothed, for the verdict
     cdef double jitter_s, jitter_peak_s
     cdef double mean_rtt_s

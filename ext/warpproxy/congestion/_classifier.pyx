@@ -10,6 +10,7 @@ cimport cython
 from libc.math cimport INFINITY, exp, fabs, sqrt
 
 from warpproxy.congestion._noise cimport SCALES, Noise
+from warpproxy.congestion._protocol cimport WARP_REORDERED
 from warpproxy.congestion._timeline cimport Bin, Timeline
 
 # Standard errors that make a queue sure. High, because the test runs on every bin at every scale.
@@ -92,23 +93,22 @@ cdef class Classifier:
     cdef void _find_queue(self) noexcept:
         cdef Timeline timeline = self._timeline
         cdef double newest_s = timeline.back(0).rtt_s
-        cdef double level_s, error_s, sure_s, bound_s
+        cdef double level_s, error_s, sure_s, bound_s, tail_s
         cdef int bins = 2, known_bins = min(timeline.depth, timeline.count - self._based_at_count)
         self.lowest_s = min(self.lowest_s, newest_s)
-        self.base_s = min(self.base_s, newest_s + self.noise.swing_s)
+        self.base_s = min(self.base_s, newest_s + 2 * self.noise.swing_s)
         self.queue_s = self.sure_queue_s = 0
         self.sure_bins = self.window_bins
         while bins <= min(known_bins, 2 * self.window_bins):
             level_s, error_s = timeline.level_s(0, bins), self.error_s(bins)
+            # Short windows can lie wholly within one excursion, and its tail is not normal.
+            tail_s = self.noise.swing_s * 2 / (bins + 1)
             # A lower rate lowers the jitter of packets that wait for each other.
             bound_s = BASE_ERRORS * error_s + (self.noise.swing_s / 2 if bins > self.steady_bins else 0)
-            self.base_s = min(self.base_s, level_s + bound_s)
+            self.base_s = min(self.base_s, level_s + max(bound_s, tail_s))
             if bins <= self.window_bins and self.sure_queue_s == 0:
                 self.queue_s = max(level_s - self.base_s, 0)
-            # Short windows can lie wholly within one excursion, and its tail is not normal.
-            sure_s = level_s - self.base_s - max(
-                SURE_ERRORS * error_s, self.noise.swing_s * 2 / (bins + 1)
-            )
+            sure_s = level_s - self.base_s - max(SURE_ERRORS * error_s, tail_s)
             if sure_s > self.sure_queue_s:
                 self.sure_queue_s, self.sure_bins = sure_s, bins
                 self.queue_s = level_s - self.base_s
@@ -119,8 +119,15 @@ cdef class Classifier:
         self.sure_queue_s = min(self.sure_queue_s, bound_s)
 
     cdef void _judge(self, double elapsed_s, double packet_s) noexcept:
-        cdef double limit_s = max(CONGESTED_ABOVE * self.base_s + self.window_error_s, BURST_S)
-        self.lasting_queue_s += (self.queue_s - self.lasting_queue_s) * (
+        # Packets that keep their order lift the base, and those that overtake lower it.
+        cdef double path_s = max(self.lowest_s, 0.6 * self.base_s)
+        if self._timeline.flags & WARP_REORDERED:
+            path_s = self.base_s + self.jitter_s / 3
+        cdef double limit_s = max(CONGESTED_ABOVE * path_s, BURST_S)
+        cdef double queue_s = self.queue_s
+        if not self.sure_queue_s:
+            queue_s = max(queue_s - self.window_error_s, self.expected_queue_s, 0)
+        self.lasting_queue_s += (queue_s - self.lasting_queue_s) * (
             1 - exp(-elapsed_s / min(FLEETING_S, 2 * self.base_s + self.jitter_s))
         )
         self.congested = self.lasting_queue_s > limit_s

@@ -34,7 +34,7 @@ cdef class Controller:
     cdef Totals _entered_totals
     cdef double _cruise_gain, _loss_caution
     # Probing
-    cdef int _probe_step
+    cdef int _probe_step, _full_probes
     cdef double _room_evidence
     cdef double _probe_s, _pulse_end_s, _reference_s, _reference_error_s
     # Draining
@@ -45,8 +45,8 @@ cdef class Controller:
     cdef int _evidence_bins
     cdef double _collapses, _collapsed_s
     cdef double _overflows, _overflowed_s, _bursts_overflow_until_s
-    cdef double _recent_capacity, _recent_s
-    cdef bint _collapsed
+    cdef double _recent_capacity, _recent_s, _rival_near_until_s
+    cdef bint _noise_is_ours, _collapsed
 
     cdef State state
     cdef double capacity         # bytes a second that we can send without building a queue

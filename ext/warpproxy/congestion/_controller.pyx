@@ -40,7 +40,7 @@ cdef double CRUISE_GAIN = 0.99
 cdef double CRUISE_GAIN_AFTER_LOSS = 0.98
 cdef double PROBE_GAIN = 0.25
 # A probe must stand this many standard errors out of the jitter.
-cdef double PROBE_ERRORS = 2.5
+cdef double PROBE_ERRORS = 2.2
 cdef double BURST_S = 0.001
 cdef double LARGE_BURSTS_UNDER_S = 0.004
 # The window covers a stall this long. A longer one is an outage, and a window for it is bloat.
@@ -49,6 +49,7 @@ cdef double DRAIN_GAIN = 0.5
 # The log of the odds at which we believe that the link is far from full.
 cdef double ROOM_EVIDENCE = 2
 cdef double CAPACITY_MEMORY_S = 20
+cdef double LONGEST_REST_S = 2
 cdef double BET_GAIN = 0.15
 # A capacity that collapses twice within about a second cannot be paced to.
 cdef double COLLAPSE_MEMORY_S = 3
@@ -96,6 +97,7 @@ cdef class Controller:
         self._loss.update(
             self._round_s(),
             (self.state == CRUISE or self.state == DRAIN) and newest.sent_at_s > self._calm_from_s
+            and self._classifier.sure_queue_s < self.margin_s()
             or self.state == RIDE and self._window_law.has_room,
         )
         if newest.sent_at_s < self._answered_s:
@@ -171,9 +173,13 @@ cdef class Controller:
         if full:
             self.capacity = self._startup.capacity()
             self._room_evidence = ROOM_EVIDENCE / 2
+            # The repair of the overshoot's losses shakes a delay that is read from the flight.
+            self._noise_is_ours = self._timeline.flags & WARP_REORDERED
             self._cruise_gain = CRUISE_GAIN
             if self._is_coarse() or self._is_fading() and (
                 self._classifier.noise.swing_s > self._classifier.base_s / 2
+                and self._classifier.sure_queue_s
+                > 2 * self._classifier.base_s + self._classifier.jitter_peak_s
             ):
                 self._begin_window_law(RIDE)
             else:
@@ -186,7 +192,12 @@ cdef class Controller:
         self._random = self._random * 6364136223846793005ULL + 1442695040888963407ULL
         cdef double rounds = 0.5 + 2.0 * (self._random >> 40) / (1 << 24)
         cdef double wait_s = rounds * (self._round_s() + 8 * self.margin_s())
+        # Where a probe's queue must stand for long, a link that has proved steady is asked less.
+        wait_s += min(rounds * self._full_probes * self._classifier.window_s, LONGEST_REST_S)
         self._next_probe_s = self._now_s + wait_s * (1 + self._loss_caution)
+        if self._cause != OUR_PROBE and self.capacity < 0.7 * self._trusted_capacity:
+            # A deep cut may be a mistake, and that would cost more than one probe.
+            self._next_probe_s = self._now_s
 
     cdef void _cruise(self) noexcept:
         cdef Classifier classifier = self._classifier
@@ -204,7 +215,9 @@ cdef class Controller:
 
     cdef void _begin_probe(self, int step, int reference_bins) noexcept:
         cdef Classifier classifier = self._classifier
-        cdef double first_s = max(self.margin_s(), PROBE_ERRORS * classifier.window_error_s)
+        cdef double first_s = max(
+            self.margin_s(), (PROBE_ERRORS - self._full_probes / 4.0) * classifier.window_error_s
+        )
         if step == 0 or reference_bins >= classifier.window_bins:
             self._reference_s = self._timeline.level_s(0, reference_bins)
             self._reference_error_s = classifier.error_s(reference_bins)
@@ -280,13 +293,12 @@ cdef class Controller:
             gain = max(carried_s / (self._pulse_end_s - self._entered_s + 0.7 * waited_s), -0.1)
         # A long wait dilutes what a probe proves, so from the second one on we bet on more.
         if found_room and error_s > self.margin_s() / 4:
-            gain = max(
-                gain,
-                min(BET_GAIN * self._probe_step, 0.5),
-                min(self._recent_capacity / self.capacity - 1, 0.5),
-            )
+            gain = max(gain, min(BET_GAIN * self._probe_step, 0.5))
+        if found_room and self._recent_capacity > 1.2 * self.capacity:
+            gain = max(gain, min(0.9 * self._recent_capacity / self.capacity - 1, 0.5))
         self.capacity *= 1 + gain
         self._loss_caution *= 0.9
+        self._full_probes = 0 if carried_s > built_s / 2 else min(self._full_probes + 1, 3)
         if found_room:
             self._begin_probe(self._probe_step + 1, bins)
         else:
@@ -369,6 +381,9 @@ cdef class Controller:
         cdef int bins = classifier.steady_bins
         if not bins or newest.sent_at_s < self._drain_end_s + self._round_s() / 8:
             return
+        if self._noise_is_ours:
+            self._noise_is_ours = False
+            classifier.noise.forget()
         if self._ride_if_unsteady():
             return
         if self._loss.alarmed:
@@ -446,7 +461,7 @@ cdef class Controller:
             own_s = self._probe_s
         if self.state == DRAIN and self._cause == FULL_START:
             # The base was seen at a far lower rate.
-            own_s = min(classifier.jitter_peak_s, classifier.base_s)
+            own_s = min(2 * classifier.jitter_peak_s, 1.5 * classifier.base_s)
         return timeline.back(timeline.lowest(0, 2)).rtt_s - classifier.base_s > (
             own_s + 2 * classifier.jitter_s + min(classifier.noise.swing_s, classifier.base_s / 2)
             + max(2 * self.margin_s(), classifier.base_s / 2)
@@ -461,7 +476,7 @@ cdef class Controller:
         ):
             self.capacity = max(self.capacity, self._trusted_capacity)
             self._begin_window_law(RIDE)
-        return self.state == RIDE
+        return self.state != DRAIN
 
     cdef void _measure_capacity(self) noexcept:
         """While the link is full, it delivers its capacity."""
@@ -480,6 +495,9 @@ cdef class Controller:
         cdef double kept = 1 - self._loss.background_ratio
         cdef double grain_s = timeline.segment_bytes / self._capacity_before + 2e-4
         cdef double carried = max(1 - self._loss.excess_bytes(&first.totals) / sent_bytes, 0.1)
+        if timeline.flags & WARP_REORDERED:
+            # Real losses stay unreceived for a round trip more. Overtaken packets do not.
+            carried = max(carried, min(classifier.base_s / max(timeline.unreceived_s, 1e-6), 1))
         cdef double rate = timeline.delivery_rate(age) / kept
         cdef double error = (2 * classifier.error_s(age // 4) + grain_s) / span_s
         cdef double late_rate
@@ -523,6 +541,8 @@ cdef class Controller:
         self.capacity = self._capacity_before * (
             1 + change * size * size / (size * size + error * error)
         )
+        if self.capacity < 0.9 * self._trusted_capacity:
+            self._full_probes = 0
         # After a deep cut, the link is more likely than not to have room again.
         self._room_evidence = ROOM_EVIDENCE / 2 * (self.capacity < 0.75 * self._trusted_capacity)
 
@@ -582,6 +602,7 @@ cdef class Controller:
         cdef double error_s = classifier.error_s(classifier.steady_bins)
         if self._cause == LOSS and self._was_reordering():
             self.capacity = self._trusted_capacity
+            self._loss_caution = max(self._loss_caution - 1, 0)
         if classifier.forced != NOT_FORCED or left_s < margin_s / 2 + 2 * error_s:
             self._begin_cruise()
             return
@@ -591,10 +612,13 @@ cdef class Controller:
         cdef double fall_s = self._level_before_s - level_s
         cdef int age = timeline.age_at(self._entered_s + level_s)
         cdef double range_s = timeline.range_s(age)
-        cdef double swing_s = classifier.noise.swing_s
+        # One cliff may have been another flow's leaving.
+        cdef double swing_s = min(classifier.noise.swing_s, 1.5 * classifier.jitter_s)
         cdef bint lifted = (
-            swing_s > margin_s
-            and level_s < classifier.lowest_s + LIFT_OF_JITTER * classifier.jitter_peak_s * (
+            min(swing_s, classifier.jitter_s) > margin_s
+            and level_s < classifier.lowest_s + LIFT_OF_JITTER * min(
+                classifier.jitter_peak_s, 1.5 * classifier.jitter_s
+            ) * (
                 # The more packets there are to wait for, the higher, but then it is also steady.
                 2 if self._failed_drains > 1 and fall_s < 3 * error_s else 1
             )
@@ -611,7 +635,17 @@ cdef class Controller:
         # Only a long pause would show in a queue of which little is ours.
         cdef double telling_s = level_s / 3 + 2 * (swing_s + margin_s)
         cdef bint rerouted = flat and drained_s > 0.8 * telling_s
-        if lifted or rerouted:
+        # The delay read from the flight drifts a little with the sender's own mistakes.
+        if timeline.flags & WARP_REORDERED and fall_s < 0.7 * drained_s and (
+            left_s < classifier.jitter_s * 0.6
+            and level_s < classifier.lowest_s + 1.25 * classifier.jitter_peak_s
+        ):
+            rerouted, lifted = True, True
+        if not rerouted and self._now_s < self._rival_near_until_s:
+            # The rival only paused.
+            self.capacity = max(self.capacity, self._trusted_capacity)
+            self._begin_window_law(COMPETE)
+        elif lifted or rerouted:
             classifier.rebase(level_s, not lifted)
             if self._cause == QUEUE:
                 self.capacity = max(self.capacity, self._trusted_capacity)
@@ -624,6 +658,9 @@ cdef class Controller:
             self._begin_window_law(COMPETE)
 
     cdef void _begin_window_law(self, State state) noexcept:
+        if self._now_s < self._rival_near_until_s:
+            state = COMPETE
+        self._recent_capacity, self._recent_s = self.capacity, self._now_s
         self._enter(state)
         self._window_law.begin(self.capacity, state == COMPETE, self.margin_s())
 
@@ -635,6 +672,8 @@ cdef class Controller:
         self.state = COMPETE if self._window_law.competing else RIDE
         if not needed and (self._window_law.stuck or self.state == COMPETE or not self._is_coarse()):
             self.capacity = max(self.capacity, self._window_law.usual_rate * self._window_law.stuck)
+            if self.state == COMPETE and not self._window_law.alone:
+                self._rival_near_until_s = self._now_s + 16 * self._round_s()
             self._collapses, self._collapsed_s = self._window_law.unsteady, self._now_s
             self._begin_drain(FULL_START)
 
@@ -647,6 +686,10 @@ cdef class Controller:
                 self._recent_capacity * exp((self._recent_s - self._now_s) / CAPACITY_MEMORY_S),
             )
             self._recent_s = self._now_s
+        # A first probe of a link that has been full is a queue, however jitter may hide it.
+        classifier.expected_queue_s = 0
+        if self.state == PROBE and self._probe_step == 0 and self._full_probes:
+            classifier.expected_queue_s = self._timeline.totals.built_s
         # Jitter widens the window, and never raises the rate.
         cdef double flight_s = 1.25 * classifier.base_s + min(
             2 * classifier.jitter_peak_s, LONGEST_STALL_S + classifier.base_s

@@ -10,7 +10,7 @@ cdef class Noise:
     cdef double _variance_s2[SCALES]
     cdef double _samples[SCALES]
     cdef double _roughness_s, _cliff_s
-    cdef double _block_peak_s, _block_start_s, _blocks
+    cdef double _block_peak_s, _block_start_s, _blocks, _bins
 
     cdef double power_s2     # the variance of a long level, times its bins
     cdef double swing_s      # the most that jitter moves one bin's RTT

@@ -9,7 +9,7 @@ cimport cython
 from libc.math cimport exp, sqrt
 
 from warpproxy.congestion._protocol cimport WARP_REORDERED
-from warpproxy.congestion._timeline cimport Bin, Timeline
+from warpproxy.congestion._timeline cimport Bin, Timeline, clamp
 
 # Long enough to outlast a lull in the jitter.
 cdef double PEAK_MEMORY_S = 4
@@ -37,7 +37,8 @@ cdef class Noise:
 
     cdef void forget(self) noexcept:
         cdef int scale
-        self._roughness_s = self._cliff_s = self.peak_s = self._blocks = 0
+        self._cliff_s = self.peak_s = self._block_peak_s = self._blocks = self._bins = 0
+        self._roughness_s = 0
         for scale in range(SCALES):
             self._samples[scale] = 0
 
@@ -53,14 +54,15 @@ cdef class Noise:
         cdef double kept = exp(-elapsed_s / PEAK_MEMORY_S)
         cdef int age
         self._cliff_s *= kept
-        if timeline.depth >= 3:
+        self._bins += 1
+        if min(timeline.depth, self._bins) >= 3:
             fall_s = timeline.back(1).rtt_s - max(newest.rtt_s, timeline.back(2).rtt_s)
-            self._roughness_s += (max(fall_s, 0) - self._roughness_s) / min(timeline.count, 128)
+            self._roughness_s += (max(fall_s, 0) - self._roughness_s) / clamp(self._bins, 4, 128)
         # The ACKs behind a stall come in one heap, so the whole cliff is within their bin.
         fall_s = newest.rtt_max_s - newest.rtt_s
         if not timeline.flags & WARP_REORDERED and timeline.depth > 1 and fall_s > elapsed_s:
             self._cliff_s = max(self._cliff_s, 2 * fall_s)
-        for age in range(min(timeline.depth, <int>FALL_BINS)):
+        for age in range(<int>min(timeline.depth, self._bins, FALL_BINS)):
             earlier = timeline.back(age)
             fall_s = earlier.rtt_s - newest.rtt_s
             fall_s -= max(newest.slack_before_s - earlier.slack_before_s, 0)

@@ -266,7 +266,14 @@ cdef class Path:
             - self._loss.doubt_packets() * timeline.segment_bytes / 2,
             0,
         )
-        cdef double flight_s = timeline.flight_time_s(now_s, timeline.in_flight_bytes - lost_bytes)
+        cdef double flight_s = timeline.flight_time_s(now_s, timeline.in_flight_bytes)
+        timeline.unreceived_s += (flight_s - timeline.unreceived_s) / 3
+        if lost_bytes and flight_s > classifier.base_s:
+            # They may yet turn up, so they can explain a queue away but never lower the base.
+            flight_s = max(
+                timeline.flight_time_s(now_s, timeline.in_flight_bytes - lost_bytes),
+                classifier.base_s,
+            )
         if timeline.busy_s() < classifier.base_s + classifier.jitter_peak_s or (
             not self._flags & WARP_HUNGRY
         ):

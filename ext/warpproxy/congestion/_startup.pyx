@@ -70,8 +70,10 @@ cdef class Startup:
         cdef double span_s = self._timeline.back(0).end_s - self._timeline.back(age).end_s
         # Jitter blurs the span's ends. Err high: that shows at once, and erring low does not.
         cdef double error = self._classifier.jitter_s / 2 / span_s
+        # Under reordering the best rate was a long sample, and holes stall the plateau.
+        cdef double least = 0.93 if self._timeline.flags & WARP_REORDERED else 0.5
         return clamp(
-            self._timeline.delivery_rate(age) * (1 + error), self.best_rate / 2, self.best_rate
+            self._timeline.delivery_rate(age) * (1 + error), least * self.best_rate, self.best_rate
         )
 
     cdef void _sample(self) noexcept:

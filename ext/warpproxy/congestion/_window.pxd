@@ -20,6 +20,7 @@ cdef class WindowLaw:
 
     cdef double wall_clock_offset_s
     cdef bint competing, unsteady
+    cdef bint alone       # the queue has proved to be no rival's
     cdef bint has_room    # there has been next to no queue for a few round trips
     cdef bint stuck       # the delay stays up, though the window has shrunk
     cdef double usual_rate, delivery_rate, rate, pulse_rate, pulse_until_s, window_bytes

@@ -15,7 +15,7 @@ from libc.math cimport INFINITY, exp, fabs, floor
 
 from warpproxy.congestion._classifier cimport Classifier
 from warpproxy.congestion._loss cimport LossMeter
-from warpproxy.congestion._protocol cimport WARP_HUNGRY, WARP_TIMED_OUT
+from warpproxy.congestion._protocol cimport WARP_HUNGRY, WARP_REORDERED, WARP_TIMED_OUT
 from warpproxy.congestion._timeline cimport Bin, Timeline, clamp
 
 cdef double RATE_MEMORY_S = 0.3
@@ -38,6 +38,7 @@ cdef double SHARE_GAIN = 0.06
 cdef double BACK_OFF = 0.85
 # A flow that heeds loss cannot hold a link that loses this much, so the rival does not heed it.
 cdef double HEEDLESS_LOSS = 0.002
+cdef double HEEDLESS_BIAS = 0.7
 cdef double ASIDE_EVERY_S = 2
 
 
@@ -117,7 +118,16 @@ cdef class WindowLaw:
         if not emptied and self._timeline.back(0).sent_at_s < self._aside_until_s + classifier.base_s / 4:
             return True
         self._aside_until_s = self._dip_until_s = 0
+        cdef double level_s = self._timeline.level_s(0, 4)
+        if not emptied and classifier.jitter_s > 2 * self._margin_s and (
+            level_s < classifier.lowest_s + min(3 * classifier.jitter_s, 2 * classifier.lowest_s)
+        ) and not self._timeline.flags & WARP_REORDERED:
+            # No more than packets add by waiting for each other.
+            classifier.rebase(level_s, False)
+            self._seen_empty_s, emptied = self._now_s, True
         if self.competing:
+            # Other proxies have stepped aside with us, and none of them will be back.
+            self.alone = emptied
             return not emptied
         # On a link that fades, the queue may have been ours all the same.
         if not emptied and (
@@ -158,7 +168,12 @@ cdef class WindowLaw:
             rate = max(rate, PART_OF_USUAL * self.usual_rate)
         self.window_bytes = rate * (classifier.base_s + self._cushion_s + 2 * packet_s)
         self.rate = RIDE_GAIN * rate
-        if not classifier.is_smooth(self._margin_s) or (
+        # A link that fades throws the delay about. One that has only got longer holds it.
+        cdef int age = self._timeline.age_at(self._now_s - 4 * classifier.mean_rtt_s)
+        cdef bint held = classifier.is_smooth(self._margin_s) or (
+            self._timeline.range_s(age) < min(2 * classifier.jitter_s, newest.rtt_s / 2)
+        )
+        if not held or (
             newest.rtt_s < 1.25 * self.window_bytes / self.delivery_rate + self._margin_s / 4
             and self.delivery_rate > 0.75 * self.usual_rate
         ):
@@ -221,6 +236,9 @@ cdef class WindowLaw:
                 self._backed_off_s = self._now_s
                 self._compete_bytes *= BACK_OFF
             self._loss.forgive()
+        # A rival that overflows the buffer moves the queue so much that our dips read deep.
+        if loss_ratio > HEEDLESS_LOSS:
+            share *= HEEDLESS_BIAS
         if share > FAIR_SHARE or timeline.flags & WARP_HUNGRY:
             self._compete_bytes *= exp(
                 SHARE_GAIN * (1 - share / FAIR_SHARE) * 2 * self._elapsed_s / rtt_s
@@ -232,7 +250,8 @@ cdef class WindowLaw:
         )
         self.window_bytes = self._compete_bytes
         self.rate = 1.25 * max(self.delivery_rate, self._compete_bytes / newest.rtt_s)
-        if self._dips >= 4 and share > ALONE_ABOVE:
+        self.alone = self._dips >= 4 and share > ALONE_ABOVE
+        if self.alone:
             return False
         # The queue has been gone for two round trips.
         cdef int age = timeline.age_at(self._now_s - 2 * rtt_s)
@@ -267,7 +286,8 @@ cdef class WindowLaw:
             return
         cdef Bin *before = timeline.back(age)
         after = timeline.back(timeline.lowest(0, min(1, age - 1)))
-        cdef double held_bytes = self.delivery_rate * (after.sent_at_s - before.sent_at_s) - (
+        cdef double sent_rate = self.delivery_rate * (1 + self._lost_bytes / max(self._carried_bytes, 1))
+        cdef double held_bytes = sent_rate * (after.sent_at_s - before.sent_at_s) - (
             after.sent_before_bytes - before.sent_before_bytes
         )
         if held_bytes < self.delivery_rate * rtt_s / 20:

@@ -121,7 +121,8 @@ cdef class Bbr(Algorithm):
         return 0
 
     cdef void _advance(
-        self, Connection connection, int64_t now_ns, bint new_round, double rate, double pipe_packets
+        self, Connection connection, int64_t now_ns, bint new_round, double rate,
+        double pipe_packets,
     ) noexcept:
         cdef bint expired = now_ns - self._min_rtt_at_ns > 10 * SECOND
         cdef bint lasted = now_ns - self._phase_ns > self._min_rtt_ns

@@ -76,12 +76,15 @@ cdef class Connection:
 
     cdef bint _may_send(self) noexcept:
         return (
-            self.has_data() and not self.peer_is_full() and self.in_flight + 1 <= self.window_packets
+            self.has_data() and not self.peer_is_full()
+            and self.in_flight + 1 <= self.window_packets
         )
 
     cdef int64_t next_event_ns(self) noexcept:
         return min(
-            self._send_at_ns if self._may_send() else INT64_MAX, self._timeout_at_ns, self._ack_at_ns
+            self._send_at_ns if self._may_send() else INT64_MAX,
+            self._timeout_at_ns,
+            self._ack_at_ns,
         )
 
     cdef int act(self, int64_t now_ns) except -1:

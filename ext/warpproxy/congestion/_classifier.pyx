@@ -104,7 +104,9 @@ cdef class Classifier:
             # Short windows can lie wholly within one excursion, and its tail is not normal.
             tail_s = self.noise.swing_s * 2 / (bins + 1)
             # A lower rate lowers the jitter of packets that wait for each other.
-            bound_s = BASE_ERRORS * error_s + (self.noise.swing_s / 2 if bins > self.steady_bins else 0)
+            bound_s = BASE_ERRORS * error_s
+            if bins > self.steady_bins:
+                bound_s += self.noise.swing_s / 2
             self.base_s = min(self.base_s, level_s + max(bound_s, tail_s))
             if bins <= self.window_bins and self.sure_queue_s == 0:
                 self.queue_s = max(level_s - self.base_s, 0)

@@ -97,7 +97,7 @@ cdef class Controller:
         self._loss.update(
             self._round_s(),
             (self.state == CRUISE or self.state == DRAIN) and newest.sent_at_s > self._calm_from_s
-            and self._classifier.sure_queue_s < self.margin_s()
+            and self._classifier.sure_queue_s < self.margin_s() + 3 * self._classifier.jitter_s
             or self.state == RIDE and self._window_law.has_room,
         )
         if newest.sent_at_s < self._answered_s:
@@ -235,19 +235,21 @@ cdef class Controller:
         cdef Timeline timeline = self._timeline
         cdef Classifier classifier = self._classifier
         cdef Bin *newest = timeline.back(0)
-        if self._answer_congestion(
-            max(newest.built_before_s, self._probe_s) + max(self._reference_s - classifier.base_s, 0)
-        ):
+        cdef double standing_s = max(self._reference_s - classifier.base_s, 0)
+        if self._answer_congestion(max(newest.built_before_s, self._probe_s) + standing_s):
             return
         # A stall or a gap in the data lets the probe's queue run out, so top it up.
         cdef double missing_s = self._probe_s - timeline.totals.built_s
-        if self._now_s >= self.pulse_until_s and missing_s > self._probe_s / 4 + self._grain_s() / 2:
-            self.pulse_until_s = self._now_s + missing_s / (max(self.pulse_rate / self.capacity - 1, PROBE_GAIN))
+        cdef double pulse_gain = max(self.pulse_rate / self.capacity - 1, PROBE_GAIN)
+        cdef bint sagging = missing_s > self._probe_s / 4 + self._grain_s() / 2
+        if sagging and self._now_s >= self.pulse_until_s:
+            self.pulse_until_s = self._now_s + missing_s / pulse_gain
+        cdef double patience_s = 4 * (classifier.mean_rtt_s + classifier.window_s) + 1
         cdef int age, bins = classifier.steady_bins
         if newest.sent_at_s < self._pulse_end_s or not 0 < bins < timeline.depth or (
             timeline.back(bins - 1).sent_at_s < self._entered_s
         ):
-            if self._now_s > self._pulse_end_s + 4 * (classifier.mean_rtt_s + classifier.window_s) + 1:
+            if self._now_s > self._pulse_end_s + patience_s:
                 self._begin_cruise()
             return
 
@@ -394,7 +396,8 @@ cdef class Controller:
         cdef double left_s = level_s - classifier.base_s - self.margin_s() / 2
         if (
             bins >= classifier.window_bins or left_s < -3 * classifier.error_s(bins)
-            or bins >= 4 and left_s > LIFT_OF_JITTER * classifier.jitter_peak_s + 4 * classifier.error_s(bins)
+            or bins >= 4
+            and left_s > LIFT_OF_JITTER * classifier.jitter_peak_s + 4 * classifier.error_s(bins)
         ):
             self._judge_drain(level_s)
 
@@ -670,7 +673,9 @@ cdef class Controller:
             self._window_law.delivery_rate, LEAST_PACKETS_PER_S * self._timeline.segment_bytes
         )
         self.state = COMPETE if self._window_law.competing else RIDE
-        if not needed and (self._window_law.stuck or self.state == COMPETE or not self._is_coarse()):
+        if not needed and (
+            self._window_law.stuck or self.state == COMPETE or not self._is_coarse()
+        ):
             self.capacity = max(self.capacity, self._window_law.usual_rate * self._window_law.stuck)
             if self.state == COMPETE and not self._window_law.alone:
                 self._rival_near_until_s = self._now_s + 16 * self._round_s()

@@ -2,7 +2,7 @@
 
 cimport cython
 from libc.math cimport fabs
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
 from warpproxy.congestion._flow cimport Flow
@@ -79,7 +79,9 @@ cdef class Engine:
         self._limits = sorted(limits, key=lambda limit: -limit.network.prefixlen)
         rates_bps = [limit.max_rate_bps for limit in limits if limit.max_rate_bps is not None]
         if self.board != NULL:
-            self.board.unknown_path_rate = <uint64_t>(max(min(rates_bps) / 8, 1) if rates_bps else 0)
+            self.board.unknown_path_rate = <uint64_t>(
+                max(min(rates_bps) / 8, 1) if rates_bps else 0
+            )
         for path in self._paths.values():
             self._apply_limits(path)
             self._publish(path)

@@ -19,7 +19,9 @@ def find_strangers(list flows, double tolerance_s, bint trusts_loss):
     cdef list measured = [flow for flow in flows if flow.offsets >= LEAST_REPORTS]
     if len(measured) < 2:
         return [], 0.0
-    cdef list strangers = _delayed(measured, tolerance_s) or (_lossy(measured) if trusts_loss else [])
+    cdef list strangers = _delayed(measured, tolerance_s)
+    if trusts_loss and not strangers:
+        strangers = _lossy(measured)
     cdef double offset_s = sum([_offset_s(flow) for flow in strangers]) / max(len(strangers), 1)
     for flow in measured:
         # Halve the evidence: a small steady difference still adds up, and an old one fades.

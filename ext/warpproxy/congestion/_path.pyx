@@ -116,7 +116,9 @@ cdef class Path:
         timeline.segment_bytes = segment_bytes
         timeline.in_flight_bytes += report.in_flight_bytes - flow.in_flight_bytes
         totals.sent_bytes += report.sent_bytes
-        totals.fresh_bytes += max(report.sent_bytes - report.retransmitted_packets * segment_bytes, 0)
+        totals.fresh_bytes += max(
+            report.sent_bytes - report.retransmitted_packets * segment_bytes, 0
+        )
         totals.delivered_bytes += report.delivered_bytes
         totals.lost_bytes += lost_packets * segment_bytes
         totals.duplicate_bytes += report.duplicate_packets * segment_bytes

@@ -44,7 +44,8 @@ cdef class Startup:
         if (
             newest.end_s - self._round_start_s
             < classifier.base_s + min(classifier.queue_s, classifier.base_s / 2)
-            + classifier.jitter_peak_s + 4 * timeline.segment_bytes / max(self.best_rate, self.guessed_rate / 4)
+            + classifier.jitter_peak_s
+            + 4 * timeline.segment_bytes / max(self.best_rate, self.guessed_rate / 4)
         ):
             return False
 

@@ -12,7 +12,8 @@ cdef class WindowLaw:
     # Stepping aside
     cdef double _aside_from_s, _aside_until_s, _aside_bytes, _next_aside_s, _seen_empty_s
     # Riding
-    cdef double _cushion_s, _buffer_s, _left_s, _queued_s, _cushioned_s, _steady_since_s, _steady_rate, _rate_checked_s, _patience_s
+    cdef double _cushion_s, _buffer_s, _left_s, _queued_s, _cushioned_s
+    cdef double _steady_since_s, _steady_rate, _rate_checked_s, _patience_s
     # Competing
     cdef double _compete_bytes, _dip_from_s, _dip_until_s, _dip_sent_bytes, _dips
     cdef double _seconds_per_byte, _lost_bytes, _carried_bytes

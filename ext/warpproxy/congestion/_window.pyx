@@ -61,7 +61,9 @@ cdef class WindowLaw:
         else:
             self._patience_s = FIRST_PATIENCE_S
         if not competing:
-            classifier.base_s = min(classifier.base_s, classifier.lowest_s + 2 * classifier.jitter_s)
+            classifier.base_s = min(
+                classifier.base_s, classifier.lowest_s + 2 * classifier.jitter_s
+            )
         self._cushion_s = max(self._cushion_s, 2 * classifier.queue_s, classifier.base_s)
         self._buffer_s = INFINITY
         self._cushioned_s = self._now_s
@@ -87,12 +89,15 @@ cdef class WindowLaw:
         cdef int age = timeline.age_at(self._now_s - classifier.mean_rtt_s)
         cdef double rate = timeline.delivery_rate(age)
         cdef double memory_s = (
-            classifier.mean_rtt_s if self.competing else min(RATE_MEMORY_S, 8 * classifier.mean_rtt_s + classifier.jitter_peak_s)
+            classifier.mean_rtt_s if self.competing
+            else min(RATE_MEMORY_S, 8 * classifier.mean_rtt_s + classifier.jitter_peak_s)
         )
         if age and (rate > self.delivery_rate or timeline.starved_share(age) < 0.1):
             if rate > self.delivery_rate and not self.competing:
                 memory_s /= 2
-            self.delivery_rate += (rate - self.delivery_rate) * (1 - exp(-self._elapsed_s / memory_s))
+            self.delivery_rate += (rate - self.delivery_rate) * (
+                1 - exp(-self._elapsed_s / memory_s)
+            )
             memory_s = min(USUAL_MEMORY_S, self._now_s - self._began_s + memory_s)
             self.usual_rate += (rate - self.usual_rate) * (1 - exp(-self._elapsed_s / memory_s))
         cdef bint needed = self._compete() if self.competing else self._ride()
@@ -115,7 +120,8 @@ cdef class WindowLaw:
         if self._now_s >= self._aside_until_s:
             self.window_bytes = self._aside_bytes
         cdef bint emptied = self._seen_empty_s > self._aside_from_s
-        if not emptied and self._timeline.back(0).sent_at_s < self._aside_until_s + classifier.base_s / 4:
+        cdef double answered_s = self._aside_until_s + classifier.base_s / 4
+        if not emptied and self._timeline.back(0).sent_at_s < answered_s:
             return True
         self._aside_until_s = self._dip_until_s = 0
         cdef double level_s = self._timeline.level_s(0, 4)
@@ -151,11 +157,17 @@ cdef class WindowLaw:
         if self._loss.alarmed or self._loss.marked:
             if newest.sent_at_s > self._backed_off_s:
                 self._backed_off_s = self._now_s
-                self._cushion_s = BACK_OFF * (self._cushion_s + classifier.base_s) - classifier.base_s
+                self._cushion_s = (
+                    BACK_OFF * (self._cushion_s + classifier.base_s) - classifier.base_s
+                )
                 self._buffer_s = max(self._cushion_s, packet_s)
-                self.usual_rate = min(self.usual_rate, max(BACK_OFF * self.usual_rate, self.delivery_rate))
+                self.usual_rate = min(
+                    self.usual_rate, max(BACK_OFF * self.usual_rate, self.delivery_rate)
+                )
             self._loss.forgive()
-        self._buffer_s *= exp(self._elapsed_s / max(32 * classifier.mean_rtt_s, 1000 * packet_s, 0.25))
+        self._buffer_s *= exp(
+            self._elapsed_s / max(32 * classifier.mean_rtt_s, 1000 * packet_s, 0.25)
+        )
         cdef double least_s = max(2 * self._margin_s, classifier.base_s, 2 * classifier.jitter_s)
         self._cushion_s = min(
             max(self._cushion_s, min(self._buffer_s, least_s)),
@@ -184,7 +196,8 @@ cdef class WindowLaw:
             self._timeline.age_at(self._now_s - max(RATE_MEMORY_S, 4 * classifier.mean_rtt_s))
         ) > 0.1
         # Nor can one be kept in a buffer that is shorter than the jitter.
-        if self.stuck or starved or self._buffer_s < min(classifier.jitter_s, classifier.base_s) / 2 or self._is_steady():
+        cdef bint shallow = self._buffer_s < min(classifier.jitter_s, classifier.base_s) / 2
+        if self.stuck or starved or shallow or self._is_steady():
             self._left_s = self._now_s
             return False
         return True
@@ -195,7 +208,9 @@ cdef class WindowLaw:
         if self._now_s - self._rate_checked_s < span_s:
             return False
         cdef double rate = self._timeline.delivery_rate(self._timeline.age_at(self._rate_checked_s))
-        cdef double tolerance = STEADY_WITHIN + min(4 * classifier.window_error_s / span_s, STEADY_WITHIN)
+        cdef double tolerance = STEADY_WITHIN + min(
+            4 * classifier.window_error_s / span_s, STEADY_WITHIN
+        )
         self._rate_checked_s = self._now_s
         if not self._steady_rate or fabs(rate - self._steady_rate) > tolerance * rate:
             self._steady_since_s = self._now_s
@@ -224,7 +239,8 @@ cdef class WindowLaw:
             lost_bytes = 0
         self._lost_bytes = self._lost_bytes * kept + lost_bytes
         self._carried_bytes = (
-            self._carried_bytes * kept + timeline.totals.delivered_bytes - self._seen.delivered_bytes
+            self._carried_bytes * kept
+            + timeline.totals.delivered_bytes - self._seen.delivered_bytes
         )
         self._seen = timeline.totals
         cdef double loss_ratio = self._lost_bytes / max(self._carried_bytes, 1)
@@ -286,7 +302,9 @@ cdef class WindowLaw:
             return
         cdef Bin *before = timeline.back(age)
         after = timeline.back(timeline.lowest(0, min(1, age - 1)))
-        cdef double sent_rate = self.delivery_rate * (1 + self._lost_bytes / max(self._carried_bytes, 1))
+        cdef double sent_rate = self.delivery_rate * (
+            1 + self._lost_bytes / max(self._carried_bytes, 1)
+        )
         cdef double held_bytes = sent_rate * (after.sent_at_s - before.sent_at_s) - (
             after.sent_before_bytes - before.sent_before_bytes
         )
@@ -294,6 +312,10 @@ cdef class WindowLaw:
             return
         self._dips += 1
         self._seconds_per_byte += (
-            clamp((before.rtt_s - after.rtt_s) / held_bytes, -0.25 / self.delivery_rate, 1.5 / self.delivery_rate)
+            clamp(
+                (before.rtt_s - after.rtt_s) / held_bytes,
+                -0.25 / self.delivery_rate,
+                1.5 / self.delivery_rate,
+            )
             - self._seconds_per_byte
         ) / min(self._dips + 1, 12)

@@ -1,9 +1,12 @@
 from libc.stdint cimport uint64_t
 
 from warpproxy.congestion._classifier cimport Classifier
+from warpproxy.congestion._drain cimport Cause, Drain
 from warpproxy.congestion._loss cimport LossMeter
+from warpproxy.congestion._probe cimport Probe
+from warpproxy.congestion._scales cimport Scales
 from warpproxy.congestion._startup cimport Startup
-from warpproxy.congestion._timeline cimport Bin, Timeline, Totals
+from warpproxy.congestion._timeline cimport Timeline
 from warpproxy.congestion._window cimport WindowLaw
 
 
@@ -16,37 +19,25 @@ cdef enum State:
     COMPETE
 
 
-cdef enum Cause:
-    OUR_PROBE
-    FULL_START
-    QUEUE
-    LOSS
-
-
 cdef class Controller:
     cdef Timeline _timeline
     cdef Classifier _classifier
     cdef LossMeter _loss
+    cdef Scales _scales
     cdef Startup _startup
+    cdef Probe _probe
+    cdef Drain _drain
     cdef WindowLaw _window_law
     cdef uint64_t _random
-    cdef double _now_s, _entered_s, _calm_from_s, _answered_s, _next_probe_s
-    cdef Totals _entered_totals
+    cdef double _now_s, _calm_from_s, _answered_s, _next_probe_s
     cdef double _cruise_gain, _loss_caution
-    # Probing
-    cdef int _probe_step, _full_probes
-    cdef double _room_evidence
-    cdef double _probe_s, _pulse_end_s, _reference_s, _reference_error_s
-    # Draining
-    cdef Cause _cause
-    cdef int _failed_drains
-    cdef double _capacity_before, _trusted_capacity, _onset_s
-    cdef double _drain_end_s, _level_before_s, _least_drain_s
-    cdef int _evidence_bins
+    cdef double _recent_capacity, _recent_s
+    cdef bint _noise_is_ours
+    # Signs that a window law would do better
+    cdef bint _collapsed
     cdef double _collapses, _collapsed_s
     cdef double _overflows, _overflowed_s, _bursts_overflow_until_s
-    cdef double _recent_capacity, _recent_s, _rival_near_until_s
-    cdef bint _noise_is_ours, _collapsed
+    cdef double _rival_near_until_s
 
     cdef State state
     cdef double capacity         # bytes a second that we can send without building a queue
@@ -59,27 +50,22 @@ cdef class Controller:
     cdef void step(self) noexcept
     cdef void observe(self) noexcept
     cdef double margin_s(self) noexcept
-    cdef double _grain_s(self) noexcept
     cdef bint _is_coarse(self) noexcept
-    cdef double _round_s(self) noexcept
     cdef void _enter(self, State state) noexcept
     cdef void _start(self) noexcept
     cdef void _begin_cruise(self) noexcept
     cdef void _cruise(self) noexcept
-    cdef void _begin_probe(self, int step, int reference_bins) noexcept
-    cdef void _probe(self) noexcept
+    cdef void _send_probe(self) noexcept
+    cdef void _follow_probe(self) noexcept
     cdef bint _answer_congestion(self, double own_queue_s) noexcept
     cdef void _begin_drain(self, Cause cause) noexcept
-    cdef void _drain(self) noexcept
-    cdef void _measure_capacity(self) noexcept
     cdef void _plan_drain(self) noexcept
-    cdef void _judge_drain(self, double level_s) noexcept
+    cdef void _follow_drain(self) noexcept
+    cdef void _end_drain(self) noexcept
     cdef void _watch_for_collapse(self) noexcept
-    cdef bint _was_reordering(self) noexcept
     cdef bint _ride_if_unsteady(self) noexcept
     cdef bint _is_fading(self) noexcept
     cdef void _count_overflow(self) noexcept
-    cdef bint _was_false_alarm(self) noexcept
     cdef void _begin_window_law(self, State state) noexcept
     cdef void _follow_window_law(self) noexcept
     cdef void _finish_orders(self) noexcept

@@ -66,7 +66,11 @@ cdef class Compete:
         ):
             if newest.sent_at_s > state.backed_off_s:
                 state.backed_off_s = state.now_s
-                self._window_bytes = backed_off(self._window_bytes)
+                # Just over the cap, a full back-off would hand the link to a heedless rival.
+                self._window_bytes *= (
+                    backed_off(1) if self._loss.marked or loss_ratio <= HEEDLESS_LOSS
+                    else max(1 - loss_ratio / 2, backed_off(1))
+                )
             self._loss.forgive()
         if loss_ratio > HEEDLESS_LOSS:
             share *= HEEDLESS_BIAS

@@ -57,7 +57,12 @@ cdef class WindowLaw:
         cdef WindowState *state = &self.state
         state.elapsed_s = min(newest.end_s - state.now_s, classifier.mean_rtt_s)
         state.now_s, state.margin_s = newest.end_s, margin_s
-        if newest.rtt_s < classifier.base_s + margin_s / 2 + classifier.window_error_s:
+        # The least window, four packets, is itself a queue where a round trip holds fewer.
+        cdef double empty_s = max(
+            classifier.base_s,
+            4 * timeline.segment_bytes / max(state.usual_rate, state.delivery_rate),
+        )
+        if newest.rtt_s < empty_s + margin_s / 2 + classifier.window_error_s:
             self._seen_empty_s = state.now_s
         if self._aside_until_s:
             return self._step_aside()

@@ -24,7 +24,7 @@ enum warp_report_flag {
 	WARP_RECEIVER_LIMITED = 2, /* has data that the peer's window holds back */
 	WARP_WINDOW_LIMITED = 4,
 	WARP_TIMED_OUT = 8,	   /* repairing after a retransmission timeout */
-	WARP_REORDERED = 16,	   /* the connection has seen packets overtake each other */
+	WARP_REORDERED = 16,	   /* its packets often overtake each other */
 	WARP_NEAR = 32,		   /* its shortest round trip is under WARP_NEAR_RTT_US */
 	WARP_CLOSED = 64,
 };

@@ -69,7 +69,8 @@ WARP_INLINE void read_socket(struct sock *sk, struct warp_socket *socket)
 		flags |= WARP_WINDOW_LIMITED;
 	if (READ_BITS((struct inet_connection_sock *)sk, icsk_ca_state) == TCP_CA_LOSS)
 		flags |= WARP_TIMED_OUT;
-	if (tp->reord_seen)
+	/* A timeout or a change of route also counts as a few reorderings. */
+	if (tp->reord_seen >= 4 && (u64)tp->reord_seen * 32 * segment_bytes > tp->bytes_acked)
 		flags |= WARP_REORDERED;
 	if (tp->rtt_min.s[0].v < WARP_NEAR_RTT_US)
 		flags |= WARP_NEAR;

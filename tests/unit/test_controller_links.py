@@ -67,12 +67,11 @@ def test_jitter_and_random_loss_do_not_empty_the_link(link):
 )
 def test_the_verdict_names_the_cause(link, rival, verdicts):
     outcomes = [play(link, seed=seed, rival=rival, duration_s=20) for seed in SEEDS]
-    assert median(verdict_share(outcome, *verdicts) for outcome in outcomes) > (
-        0.4 if rival else 0.75
-    )
+    # CUBIC leaves slow start early, and takes many seconds to grow a queue.
+    shares = [verdict_share(outcome, *verdicts, from_s=15 if rival else 3) for outcome in outcomes]
+    assert median(shares) > 0.7
 
 
-@pytest.mark.xfail(reason="a rival's standing queue is at times taken for a longer base RTT")
 def test_the_classifier_beats_a_threshold_and_a_gradient_sign():
     runs = [play(link).observations for link in (REORDER, {"jitter": 8}, {})]
     runs += [play({}, rival=rival).observations for rival in ("cubic", "bbr")]

@@ -12,6 +12,7 @@ FLOW_LIFETIME_S: int
 FORCED_VERDICTS: tuple[str | None, ...]
 
 class Engine:
+    wall_clock_offset_s: float
     def __init__(
         self,
         board: mmap.mmap | bytearray | None = None,

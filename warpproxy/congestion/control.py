@@ -95,6 +95,7 @@ class CongestionControl:
             steers=self._program is not None,
             forced_verdict=forced_verdict,
         )
+        self._engine.wall_clock_offset_s = time.time() - time.monotonic()
         self.set_limits(limits)
 
     def _choose(self, choice: Choice) -> bytes:

@@ -69,7 +69,7 @@ cdef class Compete:
                 # Just over the cap, a full back-off would hand the link to a heedless rival.
                 self._window_bytes *= (
                     backed_off(1) if self._loss.marked or loss_ratio <= HEEDLESS_LOSS
-                    else max(1 - loss_ratio / 2, backed_off(1))
+                    else max(1 - 0.8 * loss_ratio, backed_off(1))
                 )
             self._loss.forgive()
         if loss_ratio > HEEDLESS_LOSS:

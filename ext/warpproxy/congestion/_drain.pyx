@@ -258,8 +258,8 @@ cdef class Drain:
         cdef bint rerouted = flat and drained_s > 0.8 * telling_s
         # The delay read from the flight drifts a little with the sender's own mistakes.
         if timeline.flags & WARP_REORDERED and fall_s < 0.7 * drained_s and (
-            left_s < classifier.jitter_s * 0.6
-            and level_s < classifier.lowest_s + 1.25 * classifier.jitter_peak_s
+            left_s < max(0.6 * classifier.jitter_s, 0.85 * classifier.jitter_peak_s)
+            and level_s < classifier.lowest_s + 1.75 * classifier.jitter_peak_s
         ):
             rerouted, lifted = True, True
         if not rerouted and rival_is_near:

@@ -15,6 +15,7 @@ cdef class Engine:
     cdef uint32_t _last_path_id
     cdef double _counted_s, _evicted_s, _least_interval_s
     cdef long _reports
+    cdef public double wall_clock_offset_s
 
     cdef int take_report(self, const warp_report *report) except -1
     cdef Path _path_for(self, const warp_report *report)

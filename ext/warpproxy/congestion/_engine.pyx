@@ -175,6 +175,7 @@ cdef class Engine:
         while not self._last_path_id or self._last_path_id % WARP_PATH_SLOTS in self._path_in_slot:
             self._last_path_id += 1
         path = Path(self._last_path_id, peer, now_s, self._steers, self._forced)
+        path.set_wall_clock(self.wall_clock_offset_s)
         self._paths[path.id] = self._path_in_slot[path.id % WARP_PATH_SLOTS] = path
         self._paths_of_peer.setdefault(peer, []).append(path)
         self._apply_limits(path)

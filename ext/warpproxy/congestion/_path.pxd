@@ -35,6 +35,7 @@ cdef class Path:
     cdef list recorders
 
     cdef void set_limits(self, object max_rate_bps, object max_loss_ratio)
+    cdef void set_wall_clock(self, double offset_s) noexcept
     cdef void inherit(self, Path parent, double share) noexcept
     cdef bint reorders(self) noexcept
     cdef bint is_steered(self) noexcept

@@ -74,6 +74,9 @@ cdef class Path:
             DEFAULT_TOLERATED_RATIO if max_loss_ratio is None else max_loss_ratio
         )
 
+    cdef void set_wall_clock(self, double offset_s) noexcept:
+        self._timeline.wall_clock_offset_s = offset_s
+
     cdef void inherit(self, Path parent, double share) noexcept:
         """Begin with the flows that `parent` gives up, at the rate that they had there."""
         self._inherited_rate = parent.controller.capacity * share
@@ -149,6 +152,8 @@ cdef class Path:
                 return False
             self._samples, self._acked_at_sum_s = 1, now_s - self._bin_start_s
             self._rtt_sum_s = self._rtt_max_s = timeline.back(0).rtt_s
+            if self.reorders():
+                self._rtt_sum_s = self._rtt_max_s = self.classifier.base_s
             self._close_bin(now_s)
             return True
 
@@ -220,7 +225,7 @@ cdef class Path:
         cdef Controller controller = self.controller
         cdef double span_s = max(now_s - self._bin_start_s, 1e-6)
         cdef double rtt_s = self._rtt_sum_s / self._samples
-        cdef double spread_s = self._rtt_max_s - rtt_s
+        cdef double spread_s = self._rtt_max_s - rtt_s, longest_s
         cdef double acked_at_s = self._bin_start_s + self._acked_at_sum_s / self._samples
         self._sampled_rtt_s = rtt_s
         if timeline.count:
@@ -229,7 +234,9 @@ cdef class Path:
         if self.reorders():
             self._flags |= WARP_REORDERED
         if self._flags & WARP_REORDERED and self.is_steered():
-            rtt_s, acked_at_s = max(rtt_s, self._mean_delay_s(now_s)), now_s
+            # While old losses are repaired, the flight looks far older than any packet is.
+            longest_s = max(self._rtt_max_s, 2 * rtt_s, self.classifier.base_s)
+            rtt_s, acked_at_s = clamp(self._mean_delay_s(now_s), rtt_s, longest_s), now_s
         timeline.flags = self._flags
         timeline.add(now_s, acked_at_s, rtt_s, rtt_s + spread_s)
         self.classifier.update(

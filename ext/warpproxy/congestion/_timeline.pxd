@@ -53,6 +53,7 @@ cdef class Timeline:
     cdef Totals totals       # up to the last report; the path adds to them
     cdef double _resumed_s
     cdef Totals _resumed_totals
+    cdef double wall_clock_offset_s  # added to our time, gives one that other hosts share
     cdef double segment_bytes
     cdef double in_flight_bytes
     cdef double unreceived_s  # under reordering: the mean delay, with lost packets as late ones

@@ -16,7 +16,6 @@ cdef class WindowLaw:
     cdef Ride ride
     cdef Compete compete
     cdef WindowState state
-    cdef double wall_clock_offset_s
     cdef bint competing, unsteady
 
     cdef void begin(self, double rate, bint competing, double margin_s) noexcept

@@ -90,8 +90,8 @@ cdef class WindowLaw:
                 self._aside_until_s = state.now_s + classifier.mean_rtt_s + classifier.base_s / 2
                 self._aside_bytes = state.window_bytes
                 state.window_bytes = 0.9 * state.delivery_rate * classifier.base_s
-            self._next_aside_s = -self.wall_clock_offset_s + period_s * (
-                floor((state.now_s + self.wall_clock_offset_s) / period_s) + 1
+            self._next_aside_s = -self._timeline.wall_clock_offset_s + period_s * (
+                floor((state.now_s + self._timeline.wall_clock_offset_s) / period_s) + 1
             )
         return needed
 
@@ -108,9 +108,10 @@ cdef class WindowLaw:
         self._aside_until_s = 0
         self.compete.forget_dip()
         cdef double level_s = self._timeline.level_s(0, 4)
+        cdef double lift = 1.25 if self._timeline.flags & WARP_REORDERED else 3
         if not emptied and classifier.jitter_s > 2 * state.margin_s and (
-            level_s < classifier.lowest_s + min(3 * classifier.jitter_s, 2 * classifier.lowest_s)
-        ) and not self._timeline.flags & WARP_REORDERED:
+            level_s < classifier.lowest_s + min(lift * classifier.jitter_s, 2 * classifier.lowest_s)
+        ):
             # No more than packets add by waiting for each other.
             classifier.rebase(level_s, False)
             self._seen_empty_s, emptied = state.now_s, True

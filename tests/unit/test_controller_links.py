@@ -82,6 +82,16 @@ def test_the_classifier_beats_a_threshold_and_a_gradient_sign():
     assert worse_class_pct.pop("warpproxy") > max(80, *worse_class_pct.values())
 
 
+@pytest.mark.parametrize("before_the_queue", [0, 1])
+def test_a_queue_between_stalls_is_told_from_the_base(before_the_queue):
+    link = {"stall": 30, "every": 100, "pre": before_the_queue}
+    outcomes = [play(link, seed=seed) for seed in SEEDS]
+    matrix = score([outcome.observations for outcome in outcomes], from_s=4)["warpproxy"]
+    assert matrix.misses + matrix.false_alarms < (matrix.hits + matrix.correct_rejections) / 10
+    bases_us = [outcome.statuses[-1][1].base_rtt_us for outcome in outcomes]
+    assert median(bases_us) == pytest.approx(40_000, rel=0.05)
+
+
 def test_a_lasting_queue_is_named_soon():
     delays_s = naming_delays_s(play(BLOAT, rival="cubic").observations, least_s=0.3)
     assert delays_s

@@ -106,33 +106,3 @@ def test_competing_ends_when_the_rival_leaves(buffer_ms):
     assert simulation.goodputs_mbps([flow], 3)[0] > 85
     assert simulation.paths(proxy)[0].state != "compete"
     assert queue_ms(simulation.queue_log().series(), 27, 30) < 10
-
-
-def exchange_mbps(link, algorithm, seed, duration_s=10, chunk_packets=700):
-    """As in an all-reduce: each side has two chunks under way, and waits for the other's."""
-    simulation = Simulation(LinkSpec.parse(link), seed=seed, loses_both_ways=True)
-    flows = [
-        simulation.connect(
-            simulation.add_proxy() if algorithm == "warp" else algorithm,
-            packets=0,
-            backwards=backwards,
-        )
-        for backwards in (False, True)
-    ]
-    while simulation.now_s < duration_s:
-        exchanged = min(flow.received for flow in flows) // chunk_packets
-        for flow in flows:
-            chunks = flow.offered // chunk_packets
-            # Every fourth chunk begins a step, which waits for the whole of the last.
-            if chunks < exchanged + 2 and (chunks % 4 or exchanged == chunks):
-                flow.offer(chunk_packets)
-        simulation.advance(0.002)
-    return flows[0].received * 1460 * 8 / duration_s / 1e6
-
-
-@pytest.mark.parametrize(
-    "link", [{"rtt": 20}, {"rtt": 20, "jitter": 5, "reorder": 1, "loss": 0.5}], ids=str
-)
-def test_bursts_in_both_directions_do_not_collapse(link):
-    ours_mbps = median(exchange_mbps(link, "warp", seed) for seed in SEEDS)
-    assert ours_mbps > max(35, 0.75 * exchange_mbps(link, "bbr", 1))

@@ -105,6 +105,30 @@ def test_random_reports_leave_finite_figures(seed):
     assert_sane_history(engine, now_us)
 
 
+@pytest.mark.parametrize("seed", range(60))
+def test_bursts_of_plausible_reports_leave_finite_figures(seed):
+    """Near the ordinary, sums cancel to zero: as when more is taken for lost than is in flight."""
+    draw, engine, now_us = random.Random(seed), Engine(bytearray(BOARD_BYTES)), CLOCK_START_US
+    always = draw.choice([0, ReportFlag.REORDERED, ReportFlag.REORDERED | ReportFlag.NEAR])
+    rtt_us = draw.choice([300, 5000, 40_000])
+    for _ in range(40):
+        changes = {
+            "flags": always | draw.choice([0, ReportFlag.HUNGRY, ReportFlag.HUNGRY]),
+            "sent_bytes": draw.choice([0, 60_000]),
+            "delivered_bytes": draw.choice([0, 60_000]),
+            "in_flight_bytes": draw.choice([0, 3000, 500_000]),
+            "lost_packets": draw.choice([0, 0, 100]),
+            "rtt_mean_us": rtt_us * draw.choice([1, 1, 2, 5]),
+            "rtt_min_us": rtt_us,
+            "rtt_max_us": rtt_us * 5,
+        }
+        for _ in range(draw.choice([1, 3, 30])):
+            now_us += draw.choice([0, 2000, 5000, 5000])
+            engine.take(ORDINARY._replace(time_us=now_us, **changes))
+        assert_sane(engine, now_us)
+    assert_sane_history(engine, now_us)
+
+
 def test_the_number_of_paths_is_bounded_and_the_idlest_goes_first():
     engine, now_us = Engine(bytearray(BOARD_BYTES)), CLOCK_START_US
     for peer in range(1, MOST_PATHS + 101):

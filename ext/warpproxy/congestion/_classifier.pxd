@@ -1,3 +1,5 @@
+from warpproxy.congestion._floor cimport Floor
+from warpproxy.congestion._gauge cimport Gauge
 from warpproxy.congestion._noise cimport Noise
 from warpproxy.congestion._timeline cimport Timeline
 
@@ -12,6 +14,8 @@ cdef class Classifier:
     cdef Timeline _timeline
     cdef Forced forced
     cdef Noise noise
+    cdef Floor floor
+    cdef Gauge _gauge
     cdef double _last_s, _bin_s
     cdef double _disturbed_from_s, _disturbed_until_s
     cdef long _based_at_count
@@ -22,7 +26,8 @@ cdef class Classifier:
     cdef double queue_s         # the best estimate
     cdef double sure_queue_s    # what jitter cannot explain
     cdef int sure_bins          # the window that showed it
-    cdef double expected_queue_s  # from what the controller is doing
+    cdef double paced_capacity  # the controller's, or 0 while it paces to none
+    cdef double empty_s         # the base, less any queue that stands within it
     cdef double lasting_queue_s  # smoothed, for the verdict
     cdef double jitter_s, jitter_peak_s
     cdef double mean_rtt_s
@@ -40,4 +45,6 @@ cdef class Classifier:
     cdef void _choose_window(self) noexcept
     cdef void _find_queue(self) noexcept
     cdef void _judge(self, double elapsed_s, double packet_s) noexcept
+    cdef double _congested_above_s(self) noexcept
+    cdef double _measure_queue(self) noexcept
     cdef void _force(self) noexcept

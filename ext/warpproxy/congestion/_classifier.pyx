@@ -9,6 +9,8 @@ the jitter has had time to cancel.
 cimport cython
 from libc.math cimport INFINITY, exp, fabs, sqrt
 
+from warpproxy.congestion._floor cimport Floor
+from warpproxy.congestion._gauge cimport Gauge
 from warpproxy.congestion._noise cimport SCALES, Noise
 from warpproxy.congestion._protocol cimport WARP_REORDERED
 from warpproxy.congestion._timeline cimport Bin, Timeline
@@ -34,7 +36,9 @@ cdef class Classifier:
         self._timeline = timeline
         self.forced = <Forced>forced
         self.noise = Noise(timeline)
-        self.base_s = self.lowest_s = INFINITY
+        self.floor = Floor(timeline)
+        self._gauge = Gauge(timeline, self.noise)
+        self.base_s = self.lowest_s = self.empty_s = INFINITY
 
     cdef void update(self, double packet_s) noexcept:
         """Take in the newest bin. `packet_s` is one packet's time on the bottleneck."""
@@ -51,6 +55,7 @@ cdef class Classifier:
             if newest.sent_at_s >= self._disturbed_until_s + self.jitter_s / 8:
                 self.steady_bins, self._disturbed_from_s = 1, INFINITY
         self.noise.update(elapsed_s, self.steady_bins)
+        self.floor.update(elapsed_s, self.noise.swing_s)
         self.jitter_s, self.jitter_peak_s = self.noise.usual_s, self.noise.peak_s
         self._choose_window()
         self._find_queue()
@@ -70,6 +75,7 @@ cdef class Classifier:
             self.lowest_s = level_s
         self._based_at_count = self._timeline.count
         self.queue_s = self.sure_queue_s = self.lasting_queue_s = 0
+        self._gauge.forget()
 
     cdef bint is_smooth(self, double margin_s) noexcept:
         """No rougher than a wire and two busy hosts."""
@@ -120,15 +126,30 @@ cdef class Classifier:
         self.queue_s = min(self.queue_s, bound_s)
         self.sure_queue_s = min(self.sure_queue_s, bound_s)
 
-    cdef void _judge(self, double elapsed_s, double packet_s) noexcept:
+    cdef double _congested_above_s(self) noexcept:
         # Packets that keep their order lift the base, and those that overtake lower it.
         cdef double path_s = max(self.lowest_s, 0.6 * self.base_s)
         if self._timeline.flags & WARP_REORDERED:
-            path_s = self.base_s + self.jitter_s / 3
-        cdef double limit_s = max(CONGESTED_ABOVE * path_s, BURST_S)
-        cdef double queue_s = self.queue_s
+            path_s = self.base_s + self.jitter_s / 2
+        elif self.floor.sharp:
+            path_s = self.lowest_s
+        return max(CONGESTED_ABOVE * path_s, BURST_S, self.window_error_s)
+
+    cdef double _measure_queue(self) noexcept:
+        """The best guess at this moment's queue. The controller acts only on what is sure."""
+        # The base errs high, the more so the further draining has failed to lower it.
+        cdef double lift_s = max(self.base_s - self.lowest_s - self.jitter_s, 0)
+        self.empty_s = self.lowest_s if self.floor.sharp else self.base_s - lift_s / 4
+        if self.forced != NOT_FORCED:
+            return self.queue_s
+        self._gauge.update(self.empty_s, self.paced_capacity, self.window_bins, self.floor.touched)
         if not self.sure_queue_s:
-            queue_s = max(queue_s - self.window_error_s, self.expected_queue_s, 0)
+            return self._gauge.queue_s
+        # Someone else's queue does not fall as our own sums say.
+        return max(self._gauge.queue_s, self.queue_s + self.base_s - self.empty_s)
+
+    cdef void _judge(self, double elapsed_s, double packet_s) noexcept:
+        cdef double limit_s = self._congested_above_s(), queue_s = self._measure_queue()
         self.lasting_queue_s += (queue_s - self.lasting_queue_s) * (
             1 - exp(-elapsed_s / min(FLEETING_S, 2 * self.base_s + self.jitter_s))
         )

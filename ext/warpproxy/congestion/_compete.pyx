@@ -20,8 +20,11 @@ cdef double ALONE_ABOVE = 0.85
 cdef double SHARE_GAIN = 0.06
 # A flow that heeds loss cannot hold a link that loses this much, so the rival does not heed it.
 cdef double HEEDLESS_LOSS = 0.002
-# A rival that overflows the buffer moves the queue so much that our dips read deep.
-cdef double HEEDLESS_BIAS = 0.7
+# Round trips between dips. Such a rival takes the room in each for new capacity, and remembers it
+# for ten round trips, so beside one we dip rarely once the share is known.
+cdef double DIP_EVERY_ROUNDS = 2.7
+cdef double HEEDLESS_DIP_EVERY_ROUNDS = 24
+cdef double DIPS_TO_KNOW = 8
 
 
 @cython.final
@@ -72,8 +75,6 @@ cdef class Compete:
                     else max(1 - 0.8 * loss_ratio, backed_off(1))
                 )
             self._loss.forgive()
-        if loss_ratio > HEEDLESS_LOSS:
-            share *= HEEDLESS_BIAS
         if share > FAIR_SHARE or timeline.flags & WARP_HUNGRY:
             self._window_bytes *= exp(
                 SHARE_GAIN * (1 - share / FAIR_SHARE) * 2 * state.elapsed_s / rtt_s
@@ -100,8 +101,11 @@ cdef class Compete:
         cdef Timeline timeline = self._timeline
         cdef Classifier classifier = self._classifier
         cdef double rtt_s = classifier.mean_rtt_s
+        cdef double rounds = DIP_EVERY_ROUNDS
+        if self._dips >= DIPS_TO_KNOW and self._lost_bytes > HEEDLESS_LOSS * self._carried_bytes:
+            rounds = HEEDLESS_DIP_EVERY_ROUNDS
         if not self._dip_until_s or (
-            not self._dip_from_s and state.now_s > self._dip_until_s + 2.7 * rtt_s
+            not self._dip_from_s and state.now_s > self._dip_until_s + rounds * rtt_s
         ):
             if timeline.flags & WARP_HUNGRY:
                 self._dip_from_s = state.now_s

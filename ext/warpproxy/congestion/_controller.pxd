@@ -6,6 +6,7 @@ from warpproxy.congestion._loss cimport LossMeter
 from warpproxy.congestion._probe cimport Probe
 from warpproxy.congestion._scales cimport Scales
 from warpproxy.congestion._startup cimport Startup
+from warpproxy.congestion._tally cimport Tally
 from warpproxy.congestion._timeline cimport Timeline
 from warpproxy.congestion._window cimport WindowLaw
 
@@ -27,6 +28,7 @@ cdef class Controller:
     cdef Startup _startup
     cdef Probe _probe
     cdef Drain _drain
+    cdef Tally _tally
     cdef WindowLaw _window_law
     cdef uint64_t _random
     cdef double _now_s, _calm_from_s, _answered_s, _next_probe_s
@@ -52,6 +54,8 @@ cdef class Controller:
     cdef double margin_s(self) noexcept
     cdef bint _is_coarse(self) noexcept
     cdef void _enter(self, State state) noexcept
+    cdef void _follow_bursts(self) noexcept
+    cdef void _cut_to_bursts(self) noexcept
     cdef void _start(self) noexcept
     cdef void _begin_cruise(self) noexcept
     cdef void _cruise(self) noexcept

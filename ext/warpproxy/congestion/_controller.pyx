@@ -38,6 +38,7 @@ from warpproxy.congestion._probe cimport PENDING, ROOM, UNANSWERED, Finding, Pro
 from warpproxy.congestion._protocol cimport WARP_HUNGRY, WARP_REORDERED
 from warpproxy.congestion._scales cimport Scales
 from warpproxy.congestion._startup cimport Startup
+from warpproxy.congestion._tally cimport Tally
 from warpproxy.congestion._timeline cimport Bin, Timeline
 from warpproxy.congestion._window cimport WindowLaw
 
@@ -50,10 +51,14 @@ cdef double INITIAL_PACKETS = 10
 # Under capacity, so that an error in it drains away instead of piling up.
 cdef double CRUISE_GAIN = 0.99
 cdef double CRUISE_GAIN_AFTER_LOSS = 0.98
+# The step by which bursts look for room. Each pause drains the little that it may queue.
+cdef double BURST_GAIN = 1.06
+# After a loss they wait this long, since a small buffer hides the queue that they look for.
+cdef double QUIET_ROUNDS = 32
 # What we advise under congestion while another algorithm sends.
 cdef double ADVISED_DRAIN_GAIN = 0.5
 # The kernel sends large bursts to a peer that is nearer than this.
-cdef double LARGE_BURSTS_UNDER_S = 0.004
+cdef double LARGE_BURSTS_UNDER_S = 0.002
 # The window covers a stall this long. A longer one is an outage, and a window for it is bloat.
 cdef double LONGEST_STALL_S = 0.25
 # A probe that finds room jumps towards a capacity that the link had about this recently.
@@ -77,6 +82,7 @@ cdef class Controller:
         self._startup = Startup(timeline, classifier, loss)
         self._probe = Probe(timeline, classifier, loss)
         self._drain = Drain(timeline, classifier, loss)
+        self._tally = Tally(timeline, classifier, loss)
         self._window_law = WindowLaw(timeline, classifier, loss)
         self.max_rate = INFINITY
 
@@ -114,6 +120,7 @@ cdef class Controller:
         )
         if newest.sent_at_s < self._answered_s:
             self._loss.forgive()
+        self._follow_bursts()
         if CRUISE <= self.state <= DRAIN and self._is_fading():
             self._begin_window_law(RIDE)
         elif self.state == STARTUP:
@@ -126,6 +133,7 @@ cdef class Controller:
             self._follow_drain()
         else:
             self._follow_window_law()
+        self._classifier.paced_capacity = self.capacity if CRUISE <= self.state <= DRAIN else 0
         self._finish_orders()
 
     cdef void observe(self) noexcept:
@@ -149,6 +157,7 @@ cdef class Controller:
             and timeline.starved_share(oldest) > 0.5
         ):
             classifier.rebase(floor_s, True)
+        classifier.paced_capacity = 0
         self.state = DRAIN if classifier.congested else CRUISE
         self._cruise_gain = ADVISED_DRAIN_GAIN if classifier.congested else CRUISE_GAIN
         self._finish_orders()
@@ -159,13 +168,40 @@ cdef class Controller:
     cdef bint _is_coarse(self) noexcept:
         """A round trip or the buffer holds so few bursts that only ACKs can space them well."""
         return self._classifier.forced == NOT_FORCED and (
-            self._scales.round_s() < 2 * self._scales.grain_s(self.capacity)
+            self._scales.round_s()
+            < max(8 * self._timeline.segment_bytes / self.capacity, LARGE_BURSTS_UNDER_S)
             or self._now_s < self._bursts_overflow_until_s
         )
 
     cdef void _enter(self, State state) noexcept:
         self.state = state
         self.pulse_until_s = 0
+
+    cdef void _follow_bursts(self) noexcept:
+        """Where pauses and jitter leave a probe no time, the bursts themselves ask the link."""
+        cdef bint held_back = (
+            self.state == DRAIN and self.pulse_until_s > self._timeline.back(1).end_s
+        )
+        if not (CRUISE <= self.state <= DRAIN or self._tally.is_bursty()):
+            self._tally.forget()
+        self._tally.update(0 if held_back else self._classifier.paced_capacity)
+        if (
+            CRUISE <= self.state <= DRAIN and self.capacity < self.max_rate
+            and self._tally.is_bursty() and self._tally.has_room(self.capacity)
+            and (
+                self._now_s > self._overflowed_s + QUIET_ROUNDS * self._scales.round_s()
+                or self._timeline.flags & WARP_REORDERED
+                and not self._classifier.is_smooth(self.margin_s())
+            )
+        ):
+            self.capacity = self._drain.trusted_capacity = BURST_GAIN * self.capacity
+            self._tally.forget()
+
+    cdef void _cut_to_bursts(self) noexcept:
+        cdef double most = self._tally.most_capacity()
+        if self._tally.is_bursty() and 0 < most < 0.98 * self.capacity:
+            self.capacity = self._drain.trusted_capacity = most
+            self._tally.forget()
 
     cdef void _start(self) noexcept:
         cdef bint full = self._startup.link_is_full()
@@ -254,6 +290,8 @@ cdef class Controller:
         return self.state == DRAIN
 
     cdef void _begin_drain(self, Cause cause) noexcept:
+        if cause != OUR_PROBE:
+            self._cut_to_bursts()
         self._drain.begin(cause, self.capacity, self.state == DRAIN)
         if cause == LOSS:
             self._cruise_gain = CRUISE_GAIN_AFTER_LOSS
@@ -265,7 +303,7 @@ cdef class Controller:
 
     cdef void _plan_drain(self) noexcept:
         cdef Drain drain = self._drain
-        if drain.measure_capacity(self.capacity):
+        if drain.measure_capacity(self.capacity, self._tally.is_bursty()):
             self.capacity = drain.measured_capacity
             if self.capacity < 0.9 * drain.trusted_capacity:
                 self._probe.times_full = 0
@@ -421,7 +459,6 @@ cdef class Controller:
                 self._recent_capacity * exp((self._recent_s - self._now_s) / CAPACITY_MEMORY_S),
             )
             self._recent_s = self._now_s
-        classifier.expected_queue_s = self._probe.expected_queue_s() if self.state == PROBE else 0
         # Jitter widens the window, and never raises the rate.
         cdef double flight_s = 1.25 * classifier.base_s + min(
             2 * classifier.jitter_peak_s, LONGEST_STALL_S + classifier.base_s

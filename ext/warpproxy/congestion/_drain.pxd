@@ -39,7 +39,7 @@ cdef class Drain:
     cdef void take_back_probe(self, double queued_s, int bins) noexcept
     cdef void begin(self, Cause cause, double capacity, bint again) noexcept
     cdef void add_evidence(self, double allowed_s) noexcept
-    cdef bint measure_capacity(self, double capacity) noexcept
+    cdef bint measure_capacity(self, double capacity, bint bursty) noexcept
     cdef bint plan(self, double capacity) noexcept
     cdef bint was_false_alarm(self, double margin_s) noexcept
     cdef bint was_reordering(self) noexcept

@@ -74,7 +74,7 @@ cdef class Drain:
             else self._evidence_bins + 1
         )
 
-    cdef bint measure_capacity(self, double capacity) noexcept:
+    cdef bint measure_capacity(self, double capacity, bint bursty) noexcept:
         """While the link is full, it delivers its capacity. False if there is no telling."""
         cdef Timeline timeline = self._timeline
         cdef Classifier classifier = self._classifier
@@ -103,7 +103,7 @@ cdef class Drain:
         cdef bint starved = timeline.starved_share(age) > 0.1
         # Bursts blur every measure, so they must show something plain.
         if (
-            starved or not timeline.flags & WARP_HUNGRY
+            bursty or starved or not timeline.flags & WARP_HUNGRY
             or timeline.busy_s() < 6 * self._scales.round_s()
         ) and (
             late_floor_s < classifier.base_s + 2 * classifier.jitter_peak_s + 2 * margin_s
@@ -174,6 +174,9 @@ cdef class Drain:
             queue_s = max(queue_s, classifier.queue_s)
         # A little more than all of it, so that the base RTT is seen again.
         queue_s += margin_s / 8
+        if self.cause == OUR_PROBE and not classifier.floor.sharp:
+            # A lifted base may hide as much queue as it is unsure.
+            queue_s += min(classifier.base_s - classifier.lowest_s, classifier.window_error_s)
         if now_s == self.began_s:
             self.end_s = now_s
         cdef bint holding = queue_s > 0 and (now_s <= self.end_s or queue_s > margin_s)

@@ -68,8 +68,8 @@ cdef class Meter:
         self._point_count += 1
         point.time_s = newest.end_s
         point.rtt_s = self._rtt_sum_s / self._rtt_count
-        point.floor_s = classifier.base_s + classifier.lasting_queue_s
-        point.base_s = classifier.base_s
+        point.floor_s = classifier.empty_s + classifier.lasting_queue_s
+        point.base_s = classifier.empty_s
         point.queue_s = classifier.lasting_queue_s
         point.jitter_s = classifier.jitter_s
         point.delivery_rate = delivered_bytes / span_s

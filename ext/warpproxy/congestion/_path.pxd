@@ -48,6 +48,7 @@ cdef class Path:
     cdef double _bin_s(self) noexcept
     cdef void _set_flags(self, Flow flow, unsigned flags) noexcept
     cdef void _pass_time(self, const warp_report *report) noexcept
+    cdef void _resume(self, double now_s) noexcept
     cdef int _close_bin(self, double now_s) except -1
     cdef double _mean_delay_s(self, double now_s) noexcept
     cdef void _count_slack(self, double span_s) noexcept

@@ -204,21 +204,21 @@ cdef class Path:
             report.flags & WARP_TIMED_OUT and self.controller.state != RIDE
         ):
             # What comes out of an outage says nothing of the path on either side of it.
-            timeline.resume(now_s)
-            self.controller.resume(now_s)
-            self._bin_start_s = now_s
-            self._samples = self._rtt_sum_s = self._acked_at_sum_s = 0
+            self._resume(now_s)
         elif not timeline.count and not self._samples or (
             not self._hungry_now and start_s - self._reported_s > self.classifier.base_s / 2
             and (self._idle or start_s - self._reported_s > 4 * self.classifier.mean_rtt_s)
         ):
-            timeline.resume(start_s)
-            self.controller.resume(start_s)
-            self._bin_start_s = start_s
-            self._samples = self._rtt_sum_s = self._acked_at_sum_s = 0
+            self._resume(start_s)
         elif not self._hungry_now:
             timeline.totals.starved_s += now_s - self._reported_s
         self._reported_s = now_s
+
+    cdef void _resume(self, double now_s) noexcept:
+        self._timeline.resume(now_s)
+        self.controller.resume(now_s)
+        self._bin_start_s = now_s
+        self._samples = self._rtt_sum_s = self._acked_at_sum_s = 0
 
     cdef int _close_bin(self, double now_s) except -1:
         cdef Timeline timeline = self._timeline
@@ -237,7 +237,7 @@ cdef class Path:
             # While old losses are repaired, the flight looks far older than any packet is.
             longest_s = max(self._rtt_max_s, 2 * rtt_s, self.classifier.base_s)
             rtt_s, acked_at_s = clamp(self._mean_delay_s(now_s), rtt_s, longest_s), now_s
-        timeline.flags = self._flags
+        timeline.flags, timeline.backlogged = self._flags, self._hungry_now > 0
         timeline.add(now_s, acked_at_s, rtt_s, rtt_s + spread_s)
         self.classifier.update(
             timeline.segment_bytes / controller.capacity if timeline.count > 1 else 0
@@ -398,7 +398,7 @@ cdef class Path:
             state=state,
             limited_by=self.meter.limiter(now_s),
             rtt_us=classifier.mean_rtt_s * 1e6,
-            base_rtt_us=classifier.base_s * 1e6,
+            base_rtt_us=classifier.empty_s * 1e6,
             queue_us=classifier.lasting_queue_s * 1e6,
             jitter_us=classifier.jitter_s * 1e6,
             delivery_rate_bps=self.meter.delivery_rate(now_s) * 8,

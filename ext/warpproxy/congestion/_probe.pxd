@@ -32,7 +32,6 @@ cdef class Probe:
     cdef void enlarge(self, double capacity) noexcept
     cdef void expect_room(self, bint likely) noexcept
     cdef double own_queue_s(self) noexcept
-    cdef double expected_queue_s(self) noexcept
     cdef double top_up_s(self, double capacity, double pulse_rate) noexcept
     cdef Finding judge(self, double capacity, double recent_capacity) noexcept
     cdef void _send(self, int step, int reference_bins, double capacity) noexcept

@@ -47,10 +47,6 @@ cdef class Probe:
         cdef double standing_s = max(self._reference_s - self._classifier.base_s, 0)
         return max(self._timeline.back(0).built_before_s, self.size_s) + standing_s
 
-    cdef double expected_queue_s(self) noexcept:
-        """A first probe of a link that has been full is a queue, however jitter may hide it."""
-        return self._timeline.totals.built_s if self._step == 0 and self.times_full else 0
-
     cdef double top_up_s(self, double capacity, double pulse_rate) noexcept:
         """How long to pulse again, where a stall or a gap in the data let the queue run out."""
         cdef double missing_s = self.size_s - self._timeline.totals.built_s

@@ -9,10 +9,11 @@ cdef class Startup:
     cdef LossMeter _loss
     cdef double _grown_rate, _grown_at_s
     cdef double _round_start_s, _round_best_rate
-    cdef Totals _round_totals
+    cdef Totals _round_totals, _grown_totals
     cdef bint _round_held_back
     cdef int _flat_rounds
 
+    cdef double _queued_bytes, _queued_s  # delivered from a queue since the rate last grew
     cdef double best_rate        # delivered
     cdef double guessed_rate     # what we may assume without evidence
 
@@ -20,4 +21,7 @@ cdef class Startup:
     cdef bint link_is_full(self) noexcept
     cdef double capacity(self) noexcept
     cdef void _sample(self) noexcept
+    cdef bint _bursts_strain(self) noexcept
+    cdef void _count_queued(self) noexcept
+    cdef bint _overflowed(self, Totals *since, double round_bytes) noexcept
     cdef void _begin_round(self, double now_s) noexcept

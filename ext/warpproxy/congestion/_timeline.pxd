@@ -57,6 +57,7 @@ cdef class Timeline:
     cdef double segment_bytes
     cdef double in_flight_bytes
     cdef double unreceived_s  # under reordering: the mean delay, with lost packets as late ones
+    cdef bint backlogged     # some flow has data waiting
     cdef unsigned flags      # of the reports in the newest bin
 
     cdef inline Bin *back(self, int age) noexcept:

@@ -47,7 +47,7 @@ cdef class Timeline:
 
         Time without data is left out, or a straggler would bring the whole gap with it.
         """
-        cdef double oldest_bytes = self.totals.fresh_bytes - flight_bytes
+        cdef double oldest_bytes = self.totals.fresh_bytes - max(flight_bytes, 0)
         cdef double flight_s = 0, later_s = now_s, then_s, busy_s
         cdef Totals *later = &self.totals
         cdef Totals *then

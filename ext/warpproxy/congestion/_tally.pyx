@@ -1,0 +1,108 @@
+"""What the link has carried at our full pace, pooled over an application's bursts.
+
+One burst is too short for a probe, or to measure through jitter, and its queue is gone before the
+next. But a pace above the capacity stretches every burst alike, while jitter cancels.
+"""
+
+cimport cython
+from libc.math cimport INFINITY, exp, sqrt
+
+from warpproxy.congestion._classifier cimport Classifier
+from warpproxy.congestion._loss cimport LossMeter
+from warpproxy.congestion._protocol cimport WARP_HUNGRY, WARP_REORDERED
+from warpproxy.congestion._scales cimport Scales
+from warpproxy.congestion._timeline cimport BINS, Bin, Timeline, clamp
+
+# These three count only the time spent at full pace.
+cdef double MEMORY_ROUNDS = 32
+cdef double ROUNDS_TO_CUT = 3
+cdef double ROUNDS_TO_RAISE = 6
+# A sender that has paused twice within this time sends in bursts.
+cdef double BURSTY_WITHIN_S = 2
+
+
+@cython.final
+cdef class Tally:
+    def __init__(self, Timeline timeline, Classifier classifier, LossMeter loss):
+        self._timeline = timeline
+        self._classifier = classifier
+        self._loss = loss
+        self._scales = Scales(timeline, classifier)
+        self._paused_s = self._paused_before_s = -INFINITY
+
+    cdef void update(self, double pace) noexcept:
+        """Take in the newest bin, during which we paced to that capacity, or 0 if we held back."""
+        cdef Timeline timeline = self._timeline
+        cdef Bin *newest = timeline.back(0)
+        cdef Bin *previous = timeline.back(1)
+        cdef bint paused = timeline.depth == 1 or newest.totals.starved_s > self._seen.starved_s
+        if paused and pace:
+            if newest.end_s - self._paused_s > self._scales.round_s() / 2:
+                self._paused_before_s = self._paused_s
+            self._paused_s = newest.end_s
+        self._paces[timeline.count % BINS] = pace
+        self._lost_bytes += newest.totals.lost_bytes - self._seen.lost_bytes
+        self._all_bytes += newest.totals.sent_bytes - self._seen.sent_bytes
+        self._seen = newest.totals
+
+        cdef int sent_age = max(timeline.age_at(newest.sent_at_s) - 1, 0)
+        pace = self._paces[(timeline.count - sent_age) % BINS]
+        cdef bint was_in_run = self._in_run
+        self._in_run = (
+            timeline.depth > 1 and pace > 0
+            and newest.starved_before_s <= previous.starved_before_s
+        )
+        # A delay that is read from the flight tells nothing once the data has run out.
+        if timeline.flags & WARP_REORDERED:
+            self._in_run &= timeline.flags & WARP_HUNGRY != 0 and timeline.backlogged and not paused
+        if not (self._in_run and was_in_run):
+            self._runs += self._in_run
+            self._counts_from_s = newest.sent_at_s
+            # Packets that wait for each other are delayed more and more as a burst begins.
+            if not timeline.flags & WARP_REORDERED:
+                self._counts_from_s += self._classifier.jitter_s
+        if not self._in_run or previous.sent_at_s < self._counts_from_s or not was_in_run:
+            return
+
+        cdef double sent_s = newest.sent_at_s - previous.sent_at_s
+        cdef double kept = exp(-max(sent_s, 0) / (MEMORY_ROUNDS * self._scales.round_s()))
+        self._runs *= kept
+        self._all_bytes *= kept
+        self._lost_bytes *= kept
+        self._sent_s = self._sent_s * kept + sent_s
+        self._stretch_s = self._stretch_s * kept + newest.rtt_s - previous.rtt_s
+        self._paced_bytes = self._paced_bytes * kept + pace * sent_s
+        self._sent_bytes = (
+            self._sent_bytes * kept + newest.sent_before_bytes - previous.sent_before_bytes
+        )
+
+    cdef void forget(self) noexcept:
+        self._runs = self._sent_s = self._stretch_s = self._paced_bytes = self._sent_bytes = 0
+        self._all_bytes = self._lost_bytes = 0
+        self._in_run = False
+
+    cdef bint is_bursty(self) noexcept:
+        return self._timeline.back(0).end_s - self._paused_before_s < BURSTY_WITHIN_S
+
+    cdef double most_capacity(self) noexcept:
+        """The most that the link can have, or 0 if we cannot tell yet."""
+        return self._carried_rate(1, ROUNDS_TO_CUT)
+
+    cdef bint has_room(self, double capacity) noexcept:
+        """We have really sent at about `capacity`, and the link has kept up."""
+        return (
+            self._sent_bytes > 0.85 * self._paced_bytes
+            and self._carried_rate(0.5, ROUNDS_TO_RAISE) > 0.98 * capacity
+        )
+
+    cdef double _carried_rate(self, double errors, double least_rounds) noexcept:
+        """With the benefit of that many standard errors."""
+        if self._sent_s < least_rounds * self._scales.round_s():
+            return 0
+        cdef double doubt_s = errors * self._classifier.error_s(1) * sqrt(2 * self._runs)
+        cdef double doubt_bytes = self._loss.doubt_packets() * self._timeline.segment_bytes
+        cdef double lost = (self._lost_bytes - doubt_bytes) / max(self._all_bytes, 1)
+        cdef double kept = 1 - clamp(lost - self._loss.background_ratio, 0, 0.5)
+        return kept * max(self._sent_bytes, self._paced_bytes) / (
+            self._sent_s + max(self._stretch_s - doubt_s, 0)
+        )

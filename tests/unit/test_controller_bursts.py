@@ -1,0 +1,79 @@
+"""Applications that send in bursts, and data in both directions, in the simulator."""
+
+from statistics import median
+
+import pytest
+
+from support.simulator import drop_pct, start, transfer_s
+from warpbench.linkspec import LinkSpec
+from warpbench.sim.simulation import SEGMENT_BYTES, Simulation
+
+SEEDS = (1, 2, 3)
+MEGABYTE = 685  # packets
+
+
+def exchange(link, algorithm, seed, duration_s=12):
+    """As in an all-reduce: each side has two chunks under way, and waits for the other's.
+
+    Gives the goodput in Mbit/s, and the percentage dropped after the start.
+    """
+    simulation = Simulation(LinkSpec.parse(link), seed=seed, loses_both_ways=True)
+    flows = [
+        simulation.connect(
+            simulation.add_proxy() if algorithm == "warp" else algorithm,
+            packets=0,
+            backwards=backwards,
+        )
+        for backwards in (False, True)
+    ]
+    while simulation.now_s < duration_s:
+        exchanged = min(flow.received for flow in flows) // MEGABYTE
+        for flow in flows:
+            chunks = flow.offered // MEGABYTE
+            # Every fourth chunk begins a step, which waits for the whole of the last.
+            if chunks < exchanged + 2 and (chunks % 4 or exchanged == chunks):
+                flow.offer(MEGABYTE)
+        simulation.advance(0.002)
+    goodput_mbps = flows[0].received * SEGMENT_BYTES * 8 / duration_s / 1e6
+    return goodput_mbps, drop_pct(simulation.queue_log().series(), 4, duration_s)
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        {"rtt": 20},
+        {"rtt": 100},
+        {"rate": 50, "rtt": 30},
+        {"jitter": 8},
+        {"rtt": 20, "jitter": 5, "reorder": 1, "loss": 0.5},
+    ],
+    ids=str,
+)
+def test_an_exchange_neither_collapses_nor_floods(link):
+    goodputs_mbps, drops_pct = zip(*(exchange(link, "warp", seed) for seed in SEEDS), strict=True)
+    assert min(goodputs_mbps) > max(35, 0.75 * exchange(link, "bbr", 1)[0])
+    assert median(drops_pct) < 2
+
+
+@pytest.mark.parametrize("link", [{"rtt": 100}, {"rtt": 100, "buf": 10}, {"jitter": 8}], ids=str)
+def test_bursts_shorter_than_a_probe_find_the_capacity(link):
+    simulation, proxy = start(link)
+    flow = simulation.connect(proxy, packets=0)
+    while simulation.now_s < 20:
+        flow.offer(2 * MEGABYTE)
+        transfer_s(simulation, flow)
+        simulation.advance(0.2)
+    [path] = simulation.paths(proxy)
+    assert path.state != "startup"
+    assert 75e6 < path.capacity_bps < 125e6
+    assert drop_pct(simulation.queue_log().series(), 8, 20) < 2
+
+
+@pytest.mark.parametrize("other", ["cubic", "bbr"])
+def test_a_queue_on_the_way_back_does_not_starve_us(other):
+    simulation, proxy = start({})
+    flow = simulation.connect(proxy)
+    simulation.connect(other, backwards=True)
+    simulation.advance(5)
+    assert simulation.goodputs_mbps([flow], 15)[0] > 70
+    assert simulation.queue_log().drop_pct < 2

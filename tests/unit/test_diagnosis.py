@@ -89,6 +89,30 @@ def test_a_passing_verdict_does_not_change_the_diagnosis():
     assert (entry.recent.jitter_us, entry.recent.confidence) == (9000, 0.9)
 
 
+@pytest.mark.parametrize(
+    ("queued", "otherwise", "tenths_queued", "diagnosis", "named"),
+    [
+        (Verdict.CONGESTION, Verdict.CLEAR, 28, Diagnosis.CONGESTION, True),
+        (Verdict.CONGESTION, Verdict.CLEAR, 20, Diagnosis.CONGESTION, False),
+        (Verdict.BOTH, Verdict.JITTER, 28, Diagnosis.BOTH, True),
+        (Verdict.BOTH, Verdict.JITTER, 20, Diagnosis.JITTER, True),
+    ],
+)
+def test_only_a_lasting_queue_is_blamed(queued, otherwise, tenths_queued, diagnosis, named):
+    samples = [
+        replace(
+            make_sample(tenths / 10, queued if tenths < tenths_queued else otherwise, 0, 0),
+            queue_us=20_000.0,
+            jitter_us=15_000.0,
+        )
+        for tenths in range(30)
+    ]
+    paths = [make_path(1, **CONGESTED), make_path(2)]
+    ranking = rank(paths, lambda path_id, _: samples if path_id == 1 else [])
+    assert ranking.paths[0].diagnosis is diagnosis
+    assert (ranking.straggler is ranking.paths[0]) == named
+
+
 def test_a_narrow_clean_link_is_a_straggler():
     ranking = rank([make_path(1, **FULL), make_path(2, **FULL, delivery_rate_bps=9e6)])
     assert ranking.straggler.status.id == 2

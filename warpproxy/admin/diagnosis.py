@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from statistics import fmean, mode
+from statistics import fmean
 
 from warpproxy.congestion import Limiter, PathSample, PathStatus, Verdict
 
@@ -21,6 +21,8 @@ _TRICKLE_BPS = 100e3
 _RECENT_S = 3.0
 _LEAST_RECENT_SAMPLES = 10
 _STEADIED_PATHS = 16
+# A queue that stands for less of the time is one that bursts build and drain. It holds nobody up.
+_LASTING_SHARE = 0.8
 
 
 class Diagnosis(StrEnum):
@@ -95,17 +97,27 @@ def _worst_first(entry: RankedPath) -> tuple[float, int]:
 
 
 def _averaged(path: PathStatus, recent: Sequence[PathSample]) -> PathStatus:
-    """The most common recent verdict, with the mean queue and jitter while it held."""
+    """The verdict of the last few seconds, with the mean queue and jitter while each held."""
     if len(recent) < _LEAST_RECENT_SAMPLES:
         return path
-    verdict = mode(sample.verdict for sample in reversed(recent))
-    agreeing = [sample for sample in recent if sample.verdict is verdict]
+    queued = [sample for sample in recent if sample.verdict in (Verdict.CONGESTION, Verdict.BOTH)]
+    shaken = [sample for sample in recent if sample.verdict in (Verdict.JITTER, Verdict.BOTH)]
+    queued_share, shaken_share = len(queued) / len(recent), len(shaken) / len(recent)
+    jittery = shaken_share > 0.5
+    congested = queued_share > (_LASTING_SHARE if jittery else 0.5)
+    calm = [sample for sample in recent if sample.verdict in (Verdict.CLEAR, Verdict.JITTER)]
+    if congested:
+        verdict, confidence = (Verdict.BOTH if jittery else Verdict.CONGESTION), queued_share
+    elif jittery:
+        verdict, confidence = Verdict.JITTER, shaken_share
+    else:
+        verdict, confidence = Verdict.CLEAR, 1 - max(queued_share, shaken_share)
     return replace(
         path,
         verdict=verdict,
-        confidence=len(agreeing) / len(recent),
-        queue_us=fmean(sample.queue_us for sample in agreeing),
-        jitter_us=fmean(sample.jitter_us for sample in agreeing),
+        confidence=confidence,
+        queue_us=fmean(sample.queue_us for sample in (queued if congested else calm)),
+        jitter_us=fmean(sample.jitter_us for sample in (shaken if jittery else recent)),
     )
 
 
@@ -127,6 +139,8 @@ def _severity(path: PathStatus, diagnosis: Diagnosis) -> float:
     harm = delay_share + min(10 * path.loss_ratio, 0.5)
     if path.limited_by is Limiter.SENDER:
         harm *= 0.1 if path.delivery_rate_bps < _TRICKLE_BPS else 0.5
+    if diagnosis is Diagnosis.CONGESTION and path.confidence < _LASTING_SHARE:
+        harm = min(harm, _LEAST_STRAGGLER_SEVERITY / 2)
     return round(0.03 + harm, 2)
 
 

@@ -12,6 +12,7 @@ cdef class Compete:
     cdef double _seconds_per_byte, _lost_bytes, _carried_bytes
     cdef Totals _seen
 
+    cdef bint wary        # the queue may be on the way back, so we do not add to it
     cdef bint alone       # the queue has proved to be no rival's
 
     cdef void begin(self, WindowState *state) noexcept

@@ -75,7 +75,7 @@ cdef class Compete:
                     else max(1 - 0.8 * loss_ratio, backed_off(1))
                 )
             self._loss.forgive()
-        if share > FAIR_SHARE or timeline.flags & WARP_HUNGRY:
+        if share > FAIR_SHARE or timeline.flags & WARP_HUNGRY and not self.wary:
             self._window_bytes *= exp(
                 SHARE_GAIN * (1 - share / FAIR_SHARE) * 2 * state.elapsed_s / rtt_s
             )

@@ -32,7 +32,7 @@ cdef class Controller:
     cdef WindowLaw _window_law
     cdef uint64_t _random
     cdef double _now_s, _calm_from_s, _answered_s, _next_probe_s
-    cdef double _cruise_gain, _loss_caution
+    cdef double _cruise_gain, _loss_caution, _burst_step
     cdef double _recent_capacity, _recent_s
     cdef bint _noise_is_ours
     # Signs that a window law would do better

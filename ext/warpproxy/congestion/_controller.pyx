@@ -39,7 +39,7 @@ from warpproxy.congestion._protocol cimport WARP_HUNGRY, WARP_REORDERED
 from warpproxy.congestion._scales cimport Scales
 from warpproxy.congestion._startup cimport Startup
 from warpproxy.congestion._tally cimport Tally
-from warpproxy.congestion._timeline cimport Bin, Timeline
+from warpproxy.congestion._timeline cimport Bin, Timeline, clamp
 from warpproxy.congestion._window cimport WindowLaw
 
 STATE_NAMES = ("startup", "cruise", "probe", "drain", "ride", "compete")
@@ -51,8 +51,9 @@ cdef double INITIAL_PACKETS = 10
 # Under capacity, so that an error in it drains away instead of piling up.
 cdef double CRUISE_GAIN = 0.99
 cdef double CRUISE_GAIN_AFTER_LOSS = 0.98
-# The step by which bursts look for room. Each pause drains the little that it may queue.
-cdef double BURST_GAIN = 1.06
+# The steps by which bursts look for room. Each that finds it doubles the next.
+cdef double FIRST_BURST_STEP = 0.015
+cdef double LARGEST_BURST_STEP = 0.12
 # After a loss they wait this long, since a small buffer hides the queue that they look for.
 cdef double QUIET_ROUNDS = 32
 # What we advise under congestion while another algorithm sends.
@@ -179,28 +180,35 @@ cdef class Controller:
 
     cdef void _follow_bursts(self) noexcept:
         """Where pauses and jitter leave a probe no time, the bursts themselves ask the link."""
+        cdef Tally tally = self._tally
+        cdef bint paced = CRUISE <= self.state <= DRAIN
         cdef bint held_back = (
             self.state == DRAIN and self.pulse_until_s > self._timeline.back(1).end_s
         )
-        if not (CRUISE <= self.state <= DRAIN or self._tally.is_bursty()):
-            self._tally.forget()
-        self._tally.update(0 if held_back else self._classifier.paced_capacity)
-        if (
-            CRUISE <= self.state <= DRAIN and self.capacity < self.max_rate
-            and self._tally.is_bursty() and self._tally.has_room(self.capacity)
-            and (
-                self._now_s > self._overflowed_s + QUIET_ROUNDS * self._scales.round_s()
-                or self._timeline.flags & WARP_REORDERED
-                and not self._classifier.is_smooth(self.margin_s())
-            )
-        ):
-            self.capacity = self._drain.trusted_capacity = BURST_GAIN * self.capacity
-            self._tally.forget()
+        if not (paced or tally.is_bursty()):
+            tally.forget()
+        tally.update(self.capacity if paced and not held_back else 0)
+        if not (paced and tally.is_bursty() and tally.has_room(self.capacity)):
+            return
+        cdef bint jittery = self._classifier.jitter_s > 2 * self.margin_s()
+        # Heavy reordering raises loss alarms by itself.
+        cdef bint lost = self._now_s < self._overflowed_s + QUIET_ROUNDS * self._scales.round_s()
+        if lost and not (jittery and self._timeline.flags & WARP_REORDERED):
+            return
+        # Under jitter a small step proves little, but only pauses drain what a large one queues.
+        cdef double first = clamp(
+            jittery * tally.paused_share / 4, FIRST_BURST_STEP, LARGEST_BURST_STEP / 2
+        )
+        self._burst_step = clamp(2 * self._burst_step, first, LARGEST_BURST_STEP)
+        if self.capacity < self.max_rate:
+            self.capacity = self._drain.trusted_capacity = (1 + self._burst_step) * self.capacity
+        tally.forget()
 
     cdef void _cut_to_bursts(self) noexcept:
         cdef double most = self._tally.most_capacity()
         if self._tally.is_bursty() and 0 < most < 0.98 * self.capacity:
             self.capacity = self._drain.trusted_capacity = most
+            self._burst_step = 0
             self._tally.forget()
 
     cdef void _start(self) noexcept:
@@ -292,6 +300,7 @@ cdef class Controller:
     cdef void _begin_drain(self, Cause cause) noexcept:
         if cause != OUR_PROBE:
             self._cut_to_bursts()
+        self._burst_step /= 4
         self._drain.begin(cause, self.capacity, self.state == DRAIN)
         if cause == LOSS:
             self._cruise_gain = CRUISE_GAIN_AFTER_LOSS
@@ -386,7 +395,7 @@ cdef class Controller:
         self._collapsed |= (
             self._drain.cause == QUEUE and queue_s > 2 * self.margin_s()
             and self._classifier.noise.swing_s > 2 * self.margin_s()
-            and not timeline.flags & WARP_REORDERED
+            and not timeline.flags & WARP_REORDERED and not self._tally.is_bursty()
             and self._classifier.queue_s > (newest.end_s - self._drain.onset_s) / 3
         )
 
@@ -413,6 +422,9 @@ cdef class Controller:
         if self.state == DRAIN and self._drain.cause == FULL_START:
             # The base was seen at a far lower rate.
             own_s = min(2 * classifier.jitter_peak_s, 1.5 * classifier.base_s)
+        if self._tally.is_bursty():
+            # In an exchange our ACKs wait behind the peer's bursts, and a cushion would pass it on.
+            own_s += 2 * classifier.base_s
         return timeline.back(timeline.lowest(0, 2)).rtt_s - classifier.base_s > (
             own_s + 2 * classifier.jitter_s + min(classifier.noise.swing_s, classifier.base_s / 2)
             + max(2 * self.margin_s(), classifier.base_s / 2)
@@ -434,6 +446,7 @@ cdef class Controller:
             state = COMPETE
         self._recent_capacity, self._recent_s = self.capacity, self._now_s
         self._enter(state)
+        self._window_law.compete.wary = self._tally.is_bursty()
         self._window_law.begin(self.capacity, state == COMPETE, self.margin_s())
 
     cdef void _follow_window_law(self) noexcept:

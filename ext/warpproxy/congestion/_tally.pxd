@@ -11,13 +11,15 @@ cdef class Tally:
     cdef Scales _scales
     cdef float _paces[BINS]
     cdef Totals _seen
-    cdef double _paused_s, _paused_before_s
+    cdef double _seen_s, _paused_s, _paused_before_s
     cdef bint _in_run
     cdef double _counts_from_s
     # Over the runs of bins that were sent at full pace
-    cdef double _runs, _sent_s, _stretch_s, _paced_bytes, _sent_bytes
+    cdef double _runs, _sent_s, _stretch_s, _queue_s2, _paced_bytes, _sent_bytes
     # Over all bins, since a loss is noticed after its run
     cdef double _all_bytes, _lost_bytes
+
+    cdef double paused_share   # of the last two seconds
 
     cdef void update(self, double pace) noexcept
     cdef void forget(self) noexcept

@@ -43,7 +43,12 @@ cdef class Tally:
         self._paces[timeline.count % BINS] = pace
         self._lost_bytes += newest.totals.lost_bytes - self._seen.lost_bytes
         self._all_bytes += newest.totals.sent_bytes - self._seen.sent_bytes
-        self._seen = newest.totals
+        cdef double elapsed_s = max(newest.end_s - self._seen_s, 1e-6)
+        cdef double starved_s = newest.totals.starved_s - self._seen.starved_s
+        self.paused_share += (
+            (1 if timeline.depth == 1 else min(starved_s / elapsed_s, 1)) - self.paused_share
+        ) * (1 - exp(-elapsed_s / BURSTY_WITHIN_S))
+        self._seen, self._seen_s = newest.totals, newest.end_s
 
         cdef int sent_age = max(timeline.age_at(newest.sent_at_s) - 1, 0)
         pace = self._paces[(timeline.count - sent_age) % BINS]
@@ -71,6 +76,7 @@ cdef class Tally:
         self._lost_bytes *= kept
         self._sent_s = self._sent_s * kept + sent_s
         self._stretch_s = self._stretch_s * kept + newest.rtt_s - previous.rtt_s
+        self._queue_s2 = self._queue_s2 * kept + sent_s * (newest.rtt_s - self._classifier.base_s)
         self._paced_bytes = self._paced_bytes * kept + pace * sent_s
         self._sent_bytes = (
             self._sent_bytes * kept + newest.sent_before_bytes - previous.sent_before_bytes
@@ -78,7 +84,7 @@ cdef class Tally:
 
     cdef void forget(self) noexcept:
         self._runs = self._sent_s = self._stretch_s = self._paced_bytes = self._sent_bytes = 0
-        self._all_bytes = self._lost_bytes = 0
+        self._queue_s2 = self._all_bytes = self._lost_bytes = 0
         self._in_run = False
 
     cdef bint is_bursty(self) noexcept:
@@ -89,10 +95,13 @@ cdef class Tally:
         return self._carried_rate(1, ROUNDS_TO_CUT)
 
     cdef bint has_room(self, double capacity) noexcept:
-        """We have really sent at about `capacity`, and the link has kept up."""
+        """We have really sent at about `capacity`, and the link has kept up without a queue."""
+        cdef double lift = 0.5 if self._timeline.flags & WARP_REORDERED else 1.5
+        cdef double no_queue_s = self._scales.margin_s(capacity) + lift * self._classifier.jitter_s
         return (
             self._sent_bytes > 0.85 * self._paced_bytes
-            and self._carried_rate(0.5, ROUNDS_TO_RAISE) > 0.98 * capacity
+            and self._queue_s2 < no_queue_s * self._sent_s
+            and self._carried_rate(0.5, ROUNDS_TO_RAISE) > 0.99 * capacity
         )
 
     cdef double _carried_rate(self, double errors, double least_rounds) noexcept:

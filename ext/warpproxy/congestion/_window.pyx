@@ -117,7 +117,7 @@ cdef class WindowLaw:
             self._seen_empty_s, emptied = state.now_s, True
         if self.competing:
             # Other proxies have stepped aside with us, and none of them will be back.
-            self.compete.alone = emptied
+            self.compete.alone, self.compete.wary = emptied, False
             return not emptied
         # On a link that fades, the queue may have been ours all the same.
         if not emptied and (

@@ -65,6 +65,7 @@ def test_the_one_bad_peer_is_the_straggler(trouble):
         [CONGESTED | {"limited_by": Limiter.SENDER, "delivery_rate_bps": 1e3}, {}],
         [{"verdict": Verdict.CONGESTION, "queue_us": 500.0}, {}],
         [CONGESTED | {"base_rtt_us": 50.0, "queue_us": 900.0}, {}],
+        [CONGESTED | {"queue_us": 15_000.0, "state": "drain"}, {}],
         [{}, {}, FULL],
         [FULL, FULL],
         [JITTERY, JITTERY, {}],
@@ -102,7 +103,7 @@ def test_only_a_lasting_queue_is_blamed(queued, otherwise, tenths_queued, diagno
     samples = [
         replace(
             make_sample(tenths / 10, queued if tenths < tenths_queued else otherwise, 0, 0),
-            queue_us=20_000.0,
+            queue_us=30_000.0,
             jitter_us=15_000.0,
         )
         for tenths in range(30)

@@ -139,9 +139,16 @@ def _severity(path: PathStatus, diagnosis: Diagnosis) -> float:
     harm = delay_share + min(10 * path.loss_ratio, 0.5)
     if path.limited_by is Limiter.SENDER:
         harm *= 0.1 if path.delivery_rate_bps < _TRICKLE_BPS else 0.5
-    if diagnosis is Diagnosis.CONGESTION and path.confidence < _LASTING_SHARE:
+    if diagnosis is Diagnosis.CONGESTION and _is_slight(path):
         harm = min(harm, _LEAST_STRAGGLER_SEVERITY / 2)
     return round(0.03 + harm, 2)
+
+
+def _is_slight(congested: PathStatus) -> bool:
+    """A queue that comes and goes, or a short one with no rival behind it."""
+    return congested.confidence < _LASTING_SHARE or (
+        congested.state != "compete" and congested.queue_us < congested.base_rtt_us / 2
+    )
 
 
 def _straggler(ranked: Sequence[RankedPath]) -> RankedPath | None:

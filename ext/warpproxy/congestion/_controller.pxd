@@ -32,7 +32,7 @@ cdef class Controller:
     cdef WindowLaw _window_law
     cdef uint64_t _random
     cdef double _now_s, _calm_from_s, _answered_s, _next_probe_s
-    cdef double _cruise_gain, _loss_caution, _burst_step
+    cdef double _cruise_gain, _loss_caution
     cdef double _recent_capacity, _recent_s
     cdef bint _noise_is_ours
     # Signs that a window law would do better
@@ -52,10 +52,11 @@ cdef class Controller:
     cdef void step(self) noexcept
     cdef void observe(self) noexcept
     cdef double margin_s(self) noexcept
+    cdef bint _had_room(self) noexcept
     cdef bint _is_coarse(self) noexcept
     cdef void _enter(self, State state) noexcept
     cdef void _follow_bursts(self) noexcept
-    cdef void _cut_to_bursts(self) noexcept
+    cdef void _trust(self, double capacity) noexcept
     cdef void _start(self) noexcept
     cdef void _begin_cruise(self) noexcept
     cdef void _cruise(self) noexcept

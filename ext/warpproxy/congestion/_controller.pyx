@@ -13,6 +13,7 @@ We pace just under the capacity, and give the window room for the jitter.
                 +--- the queue is someone else's -> COMPETE } see _window.pyx
 
 This is the state machine. The work of the states is in _startup, _probe, _drain and _window.
+For a sender that keeps pausing, _tally also moves the capacity.
 """
 
 cimport cython
@@ -39,7 +40,7 @@ from warpproxy.congestion._protocol cimport WARP_HUNGRY, WARP_REORDERED
 from warpproxy.congestion._scales cimport Scales
 from warpproxy.congestion._startup cimport Startup
 from warpproxy.congestion._tally cimport Tally
-from warpproxy.congestion._timeline cimport Bin, Timeline, clamp
+from warpproxy.congestion._timeline cimport Bin, Timeline
 from warpproxy.congestion._window cimport WindowLaw
 
 STATE_NAMES = ("startup", "cruise", "probe", "drain", "ride", "compete")
@@ -51,11 +52,6 @@ cdef double INITIAL_PACKETS = 10
 # Under capacity, so that an error in it drains away instead of piling up.
 cdef double CRUISE_GAIN = 0.99
 cdef double CRUISE_GAIN_AFTER_LOSS = 0.98
-# The steps by which bursts look for room. Each that finds it doubles the next.
-cdef double FIRST_BURST_STEP = 0.015
-cdef double LARGEST_BURST_STEP = 0.12
-# After a loss they wait this long, since a small buffer hides the queue that they look for.
-cdef double QUIET_ROUNDS = 32
 # What we advise under congestion while another algorithm sends.
 cdef double ADVISED_DRAIN_GAIN = 0.5
 # The kernel sends large bursts to a peer that is nearer than this.
@@ -113,12 +109,7 @@ cdef class Controller:
         """Take in the newest bin, and renew the orders."""
         cdef Bin *newest = self._timeline.back(0)
         self._now_s = newest.end_s
-        self._loss.update(
-            self._scales.round_s(),
-            (self.state == CRUISE or self.state == DRAIN) and newest.sent_at_s > self._calm_from_s
-            and self._classifier.sure_queue_s < self.margin_s() + 3 * self._classifier.jitter_s
-            or self.state == RIDE and self._window_law.ride.has_room,
-        )
+        self._loss.update(self._scales.round_s(), self._had_room())
         if newest.sent_at_s < self._answered_s:
             self._loss.forgive()
         self._follow_bursts()
@@ -166,6 +157,17 @@ cdef class Controller:
     cdef double margin_s(self) noexcept:
         return self._scales.margin_s(self.capacity)
 
+    cdef bint _had_room(self) noexcept:
+        """The newest bin met no full buffer, so what it lost is the link's own."""
+        cdef Classifier classifier = self._classifier
+        if self.state == RIDE:
+            return self._window_law.ride.has_room
+        return (
+            (self.state == CRUISE or self.state == DRAIN)
+            and self._timeline.back(0).sent_at_s > self._calm_from_s
+            and classifier.sure_queue_s < self.margin_s() + 3 * classifier.jitter_s
+        )
+
     cdef bint _is_coarse(self) noexcept:
         """A round trip or the buffer holds so few bursts that only ACKs can space them well."""
         return self._classifier.forced == NOT_FORCED and (
@@ -188,28 +190,13 @@ cdef class Controller:
         if not (paced or tally.is_bursty()):
             tally.forget()
         tally.update(self.capacity if paced and not held_back else 0)
-        if not (paced and tally.is_bursty() and tally.has_room(self.capacity)):
-            return
-        cdef bint jittery = self._classifier.jitter_s > 2 * self.margin_s()
-        # Heavy reordering raises loss alarms by itself.
-        cdef bint lost = self._now_s < self._overflowed_s + QUIET_ROUNDS * self._scales.round_s()
-        if lost and not (jittery and self._timeline.flags & WARP_REORDERED):
-            return
-        # Under jitter a small step proves little, but only pauses drain what a large one queues.
-        cdef double first = clamp(
-            jittery * tally.paused_share / 4, FIRST_BURST_STEP, LARGEST_BURST_STEP / 2
-        )
-        self._burst_step = clamp(2 * self._burst_step, first, LARGEST_BURST_STEP)
-        if self.capacity < self.max_rate:
-            self.capacity = self._drain.trusted_capacity = (1 + self._burst_step) * self.capacity
-        tally.forget()
+        if paced and self.capacity < self.max_rate:
+            self._trust(tally.raised(self.capacity, self._overflowed_s))
 
-    cdef void _cut_to_bursts(self) noexcept:
-        cdef double most = self._tally.most_capacity()
-        if self._tally.is_bursty() and 0 < most < 0.98 * self.capacity:
-            self.capacity = self._drain.trusted_capacity = most
-            self._burst_step = 0
-            self._tally.forget()
+    cdef void _trust(self, double capacity) noexcept:
+        """A change that no drain should take back."""
+        if capacity != self.capacity:
+            self.capacity = self._drain.trusted_capacity = capacity
 
     cdef void _start(self) noexcept:
         cdef bint full = self._startup.link_is_full()
@@ -299,8 +286,8 @@ cdef class Controller:
 
     cdef void _begin_drain(self, Cause cause) noexcept:
         if cause != OUR_PROBE:
-            self._cut_to_bursts()
-        self._burst_step /= 4
+            self._trust(self._tally.lowered(self.capacity))
+        self._tally.step /= 4
         self._drain.begin(cause, self.capacity, self.state == DRAIN)
         if cause == LOSS:
             self._cruise_gain = CRUISE_GAIN_AFTER_LOSS

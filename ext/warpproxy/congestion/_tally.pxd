@@ -11,7 +11,7 @@ cdef class Tally:
     cdef Scales _scales
     cdef float _paces[BINS]
     cdef Totals _seen
-    cdef double _seen_s, _paused_s, _paused_before_s
+    cdef double _seen_s, _paused_s, _paused_before_s, _paused_share
     cdef bint _in_run
     cdef double _counts_from_s
     # Over the runs of bins that were sent at full pace
@@ -19,11 +19,12 @@ cdef class Tally:
     # Over all bins, since a loss is noticed after its run
     cdef double _all_bytes, _lost_bytes
 
-    cdef double paused_share   # of the last two seconds
+    cdef double step  # by which the capacity was last raised
 
     cdef void update(self, double pace) noexcept
     cdef void forget(self) noexcept
     cdef bint is_bursty(self) noexcept
-    cdef double most_capacity(self) noexcept
-    cdef bint has_room(self, double capacity) noexcept
+    cdef double lowered(self, double capacity) noexcept
+    cdef double raised(self, double capacity, double overflowed_s) noexcept
+    cdef bint _has_room(self, double capacity) noexcept
     cdef double _carried_rate(self, double errors, double least_rounds) noexcept

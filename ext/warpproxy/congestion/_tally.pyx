@@ -19,6 +19,12 @@ cdef double ROUNDS_TO_CUT = 3
 cdef double ROUNDS_TO_RAISE = 6
 # A sender that has paused twice within this time sends in bursts.
 cdef double BURSTY_WITHIN_S = 2
+# Each step up that finds room doubles the next.
+cdef double FIRST_STEP = 0.015
+cdef double LARGEST_STEP = 0.12
+# A small buffer hides the queue that a step builds, so none is taken soon after a loss, or in much.
+cdef double QUIET_ROUNDS = 32
+cdef double MOST_LOSS_TO_RAISE = 0.02
 
 
 @cython.final
@@ -45,8 +51,8 @@ cdef class Tally:
         self._all_bytes += newest.totals.sent_bytes - self._seen.sent_bytes
         cdef double elapsed_s = max(newest.end_s - self._seen_s, 1e-6)
         cdef double starved_s = newest.totals.starved_s - self._seen.starved_s
-        self.paused_share += (
-            (1 if timeline.depth == 1 else min(starved_s / elapsed_s, 1)) - self.paused_share
+        self._paused_share += (
+            (1 if timeline.depth == 1 else min(starved_s / elapsed_s, 1)) - self._paused_share
         ) * (1 - exp(-elapsed_s / BURSTY_WITHIN_S))
         self._seen, self._seen_s = newest.totals, newest.end_s
 
@@ -90,11 +96,34 @@ cdef class Tally:
     cdef bint is_bursty(self) noexcept:
         return self._timeline.back(0).end_s - self._paused_before_s < BURSTY_WITHIN_S
 
-    cdef double most_capacity(self) noexcept:
-        """The most that the link can have, or 0 if we cannot tell yet."""
-        return self._carried_rate(1, ROUNDS_TO_CUT)
+    cdef double lowered(self, double capacity) noexcept:
+        """After a sign of congestion: the capacity, or the most that the bursts show it can be."""
+        cdef double most = self._carried_rate(1, ROUNDS_TO_CUT)
+        if not (self.is_bursty() and 0 < most < 0.98 * capacity):
+            return capacity
+        self.step = 0
+        self.forget()
+        return most
 
-    cdef bint has_room(self, double capacity) noexcept:
+    cdef double raised(self, double capacity, double overflowed_s) noexcept:
+        """The capacity, or a step more if the bursts have found room."""
+        cdef Timeline timeline = self._timeline
+        if not (self.is_bursty() and self._has_room(capacity)):
+            return capacity
+        cdef bint jittery = self._classifier.jitter_s > 2 * self._scales.margin_s(capacity)
+        # Heavy reordering counts losses that are none.
+        if not (jittery and timeline.flags & WARP_REORDERED) and (
+            timeline.back(0).end_s < overflowed_s + QUIET_ROUNDS * self._scales.round_s()
+            or self._lost_bytes > MOST_LOSS_TO_RAISE * self._all_bytes
+        ):
+            return capacity
+        # Under jitter a small step proves little, but only pauses drain what a large one queues.
+        cdef double first = clamp(jittery * self._paused_share / 4, FIRST_STEP, LARGEST_STEP / 2)
+        self.step = clamp(2 * self.step, first, LARGEST_STEP)
+        self.forget()
+        return (1 + self.step) * capacity
+
+    cdef bint _has_room(self, double capacity) noexcept:
         """We have really sent at about `capacity`, and the link has kept up without a queue."""
         cdef double lift = 0.5 if self._timeline.flags & WARP_REORDERED else 1.5
         cdef double no_queue_s = self._scales.margin_s(capacity) + lift * self._classifier.jitter_s

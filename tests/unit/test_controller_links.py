@@ -55,6 +55,12 @@ def test_jitter_and_random_loss_do_not_empty_the_link(link):
     assert median_of("drop_pct", link) < 3
 
 
+def test_no_start_leaves_a_jittery_link_empty():
+    """In a few of these, the first RTT is a freak at a third of the usual."""
+    runs = (play({"jitter": 8, "loss": 0.5}, seed=seed) for seed in range(1, 21))
+    assert min(fmean(run.goodput_series_mbps[80:]) for run in runs) > 65
+
+
 @pytest.mark.parametrize(
     ("link", "rival", "verdicts"),
     [

@@ -41,6 +41,7 @@ cdef class Classifier:
     cdef void disturb(self, double from_s, double until_s) noexcept
     cdef void rebase(self, double level_s, bint new_route) noexcept
     cdef bint is_smooth(self, double margin_s) noexcept
+    cdef bint is_blurred(self, double margin_s) noexcept
     cdef double error_s(self, int bins) noexcept
     cdef void _choose_window(self) noexcept
     cdef void _find_queue(self) noexcept

@@ -81,6 +81,10 @@ cdef class Classifier:
         """No rougher than a wire and two busy hosts."""
         return self.noise.swing_s < min(margin_s, max(self.base_s / 4, 2 * BURST_S))
 
+    cdef bint is_blurred(self, double margin_s) noexcept:
+        """However long we look, a queue of about the margin stays hidden."""
+        return self.window_error_s > 0.8 * margin_s
+
     cdef double error_s(self, int bins) noexcept:
         return 0 if self.forced == ALL_CONGESTION else self.noise.error_s(bins)
 

@@ -52,6 +52,8 @@ cdef double INITIAL_PACKETS = 10
 # Under capacity, so that an error in it drains away instead of piling up.
 cdef double CRUISE_GAIN = 0.99
 cdef double CRUISE_GAIN_AFTER_LOSS = 0.98
+# A link is not called fading against a lower base than this, until that base is proven.
+cdef double UNPROVEN_BASE_S = 0.04
 # What we advise under congestion while another algorithm sends.
 cdef double ADVISED_DRAIN_GAIN = 0.5
 # The kernel sends large bursts to a peer that is nearer than this.
@@ -204,6 +206,8 @@ cdef class Controller:
         self._classifier.disturb(0, self._now_s)
         if full:
             self.capacity = self._startup.capacity()
+            self._recent_capacity = min(self._startup.best_rate, 1.25 * self.capacity)
+            self._recent_s = self._now_s
             self._probe.expect_room(True)
             # The repair of the overshoot's losses shakes a delay that is read from the flight.
             self._noise_is_ours = self._timeline.flags & WARP_REORDERED
@@ -226,6 +230,9 @@ cdef class Controller:
         cdef double wait_s = rounds * (self._scales.round_s() + 8 * self.margin_s())
         # Where a probe's queue must stand for long, a link that has proved steady is asked less.
         wait_s += min(rounds * self._probe.times_full * self._classifier.window_s, LONGEST_REST_S)
+        if self._classifier.is_blurred(self.margin_s()) and self._is_near_its_best():
+            # Such a probe is large, and the answer is known.
+            wait_s = max(wait_s, min(rounds, 1) * (self._probe.confirmed_until_s - self._now_s))
         self._next_probe_s = self._now_s + wait_s * (1 + self._loss_caution)
         if self._drain.cause != OUR_PROBE and self.capacity < 0.7 * self._drain.trusted_capacity:
             # A deep cut may be a mistake, and that would cost more than one probe.
@@ -353,6 +360,9 @@ cdef class Controller:
             self.capacity = drain.trusted_capacity
             self._loss_caution = max(self._loss_caution - 1, 0)
         if outcome == EMPTIED:
+            self._base_is_proven = True
+            if self._was_plainly_full():
+                self._probe.confirm_full()
             self._begin_cruise()
         elif outcome == REBASED:
             if drain.cause == QUEUE:
@@ -366,6 +376,17 @@ cdef class Controller:
             self._begin_window_law(COMPETE)
         else:
             self._begin_drain(QUEUE if outcome == STILL_GROWING else FULL_START)
+
+    cdef bint _is_near_its_best(self) noexcept:
+        return self.capacity > 0.85 * self._recent_capacity
+
+    cdef bint _was_plainly_full(self) noexcept:
+        """A bet has failed, or a loss or a queue has trimmed a capacity that was about right."""
+        cdef Drain drain = self._drain
+        cdef double kept = self.capacity / drain.trusted_capacity
+        if self._probe.bet and drain.cause != OUR_PROBE:
+            return True
+        return self._is_near_its_best() and kept > 0.75 and (kept < 0.995 or drain.cause == LOSS)
 
     cdef void _count_overflow(self) noexcept:
         """The kernel sends a near peer large bursts, which no lower rate fits to a small buffer."""
@@ -386,6 +407,10 @@ cdef class Controller:
             and self._classifier.queue_s > (newest.end_s - self._drain.onset_s) / 3
         )
 
+    cdef double _trusted_base_s(self) noexcept:
+        """Until a drain has come back to it, the base may be one freak sample."""
+        return max(self._classifier.base_s, 0 if self._base_is_proven else UNPROVEN_BASE_S)
+
     cdef bint _is_fading(self) noexcept:
         """A rough link that keeps packets in order has built a queue far beyond our doing."""
         cdef Timeline timeline = self._timeline
@@ -403,18 +428,18 @@ cdef class Controller:
             newest.sent_at_s < self._drain.end_s
         ):
             return False
-        cdef double own_s = 0
+        cdef double own_s = 0, base_s = self._trusted_base_s()
         if self.state == PROBE or self.state == DRAIN and self._drain.cause == OUR_PROBE:
             own_s = self._probe.size_s
         if self.state == DRAIN and self._drain.cause == FULL_START:
             # The base was seen at a far lower rate.
-            own_s = min(2 * classifier.jitter_peak_s, 1.5 * classifier.base_s)
+            own_s = min(2 * classifier.jitter_peak_s, 1.5 * base_s)
         if self._tally.is_bursty():
             # In an exchange our ACKs wait behind the peer's bursts, and a cushion would pass it on.
             own_s += 2 * classifier.base_s
-        return timeline.back(timeline.lowest(0, 2)).rtt_s - classifier.base_s > (
-            own_s + 2 * classifier.jitter_s + min(classifier.noise.swing_s, classifier.base_s / 2)
-            + max(2 * self.margin_s(), classifier.base_s / 2)
+        return timeline.back(timeline.lowest(0, 2)).rtt_s - base_s > (
+            own_s + 2 * classifier.jitter_s + min(classifier.noise.swing_s, base_s / 2)
+            + max(2 * self.margin_s(), base_s / 2)
         )
 
     cdef bint _ride_if_unsteady(self) noexcept:
@@ -453,7 +478,7 @@ cdef class Controller:
     cdef void _finish_orders(self) noexcept:
         cdef Classifier classifier = self._classifier
         self.capacity = max(self.capacity, LEAST_PACKETS_PER_S * self._timeline.segment_bytes)
-        if self.state == CRUISE:
+        if self.state == CRUISE or self.state == RIDE:
             self._recent_capacity = max(
                 self.capacity,
                 self._recent_capacity * exp((self._recent_s - self._now_s) / CAPACITY_MEMORY_S),

@@ -27,6 +27,7 @@ cdef class Drain:
     cdef Scales _scales
     cdef Totals _began_totals
     cdef double _capacity_before, _level_before_s, _least_s
+    cdef double _losses_in_a_row, _lost_s
     cdef int _evidence_bins
 
     cdef Cause cause
@@ -40,6 +41,7 @@ cdef class Drain:
     cdef void begin(self, Cause cause, double capacity, bint again) noexcept
     cdef void add_evidence(self, double allowed_s) noexcept
     cdef bint measure_capacity(self, double capacity, bint bursty) noexcept
+    cdef double _least_rate(self, double carried, double margin_s) noexcept
     cdef bint plan(self, double capacity) noexcept
     cdef bint was_false_alarm(self, double margin_s) noexcept
     cdef bint was_reordering(self) noexcept

@@ -17,6 +17,8 @@ from warpproxy.congestion._timeline cimport BINS, Bin, Timeline, Totals, clamp, 
 cdef double DRAIN_GAIN = 0.5
 # Packets that stay in order wait for the slowest, which lifts them all by up to this much jitter.
 cdef double LIFT_OF_JITTER = 2.5
+# The most that one doubtful sign cuts. It grows with the square of their number in a row.
+cdef double DOUBTFUL_CUT = 0.035
 
 
 @cython.final
@@ -57,6 +59,8 @@ cdef class Drain:
             self.failures = 0
         if cause == LOSS:
             self.onset_s = min(self._loss.onset_s, now_s - self._scales.round_s())
+            self._losses_in_a_row *= now_s - self._lost_s < 8 * self._scales.round_s()
+            self._losses_in_a_row, self._lost_s = self._losses_in_a_row + 1, now_s
         self.began_s, self._began_totals = now_s, timeline.totals
         self.cause = cause
         self._capacity_before = capacity
@@ -101,14 +105,14 @@ cdef class Drain:
         cdef int late_age = min(max(3, age // 3), age)
         cdef double late_floor_s = timeline.back(timeline.lowest(0, late_age)).rtt_s
         cdef bint starved = timeline.starved_share(age) > 0.1
+        cdef bint plain = (
+            late_floor_s >= classifier.base_s + 2 * classifier.jitter_peak_s + 2 * margin_s
+        )
         # Bursts blur every measure, so they must show something plain.
         if (
             bursty or starved or not timeline.flags & WARP_HUNGRY
             or timeline.busy_s() < 6 * self._scales.round_s()
-        ) and (
-            late_floor_s < classifier.base_s + 2 * classifier.jitter_peak_s + 2 * margin_s
-            and (self.cause != LOSS or timeline.flags & WARP_REORDERED)
-        ):
+        ) and not plain and (self.cause != LOSS or timeline.flags & WARP_REORDERED):
             return False
         if starved and sent_rate < self._capacity_before / 3 and self.cause != LOSS:
             return False
@@ -133,6 +137,8 @@ cdef class Drain:
         rate = max(rate, self._capacity_before * carried * classifier.base_s / max(
             timeline.level_s(0, 3), classifier.base_s
         ))
+        if not plain:
+            rate = max(rate, self._least_rate(carried, margin_s))
         # Believe a change as far as it stands out from the error of measuring it.
         cdef double change = min(rate / self._capacity_before - 1, 0)
         cdef double size = max(-change / max(1 + change, 0.01), 0.02)
@@ -140,6 +146,18 @@ cdef class Drain:
             1 + change * size * size / (size * size + error * error)
         )
         return True
+
+    cdef double _least_rate(self, double carried, double margin_s) noexcept:
+        """Heavy jitter mimics one loss or one queue, but too high a rate soon brings another."""
+        cdef Classifier classifier = self._classifier
+        cdef bint overtaken = (
+            self._timeline.flags & WARP_REORDERED and classifier.jitter_s > 2 * margin_s
+        )
+        if self.cause == LOSS and overtaken:
+            return self._capacity_before * (1 - DOUBTFUL_CUT * self._losses_in_a_row ** 2)
+        if self.cause == QUEUE and classifier.is_blurred(margin_s):
+            return self._capacity_before * carried * (1 - DOUBTFUL_CUT * (1 + self.failures) ** 2)
+        return 0
 
     cdef bint plan(self, double capacity) noexcept:
         """Hold back the queue that was seen, and what has been added to it since. False if none."""

@@ -16,8 +16,8 @@ cdef double FLAT_WITHIN = 0.04
 cdef double EXCURSION_ABOVE = 0.2
 cdef double MEMORY_S = 4
 # Of the excursions, this part must end where they began. Fewer will do to stay sharp.
-cdef double SHARP_ABOVE = 0.33
-cdef double BLURRED_BELOW = 0.23
+cdef double SHARP_ABOVE = 0.4
+cdef double BLURRED_BELOW = 0.28
 
 
 @cython.final

@@ -114,6 +114,9 @@ cdef class Path:
         cdef Totals *totals = &timeline.totals
         cdef double segment_bytes = max(report.segment_bytes, 1)
         cdef double lost_packets = <double>report.lost_packets - report.duplicate_packets
+        if self.reorders():
+            # An overtaken packet may arrive before it is resent, and then nothing takes it back.
+            lost_packets = <double>report.retransmitted_packets - report.duplicate_packets
         self._pass_time(report)
         cdef double now_s = self._reported_s
         timeline.segment_bytes = segment_bytes

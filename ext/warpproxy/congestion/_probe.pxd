@@ -27,12 +27,16 @@ cdef class Probe:
     cdef double gain             # the part by which the capacity should grow
     cdef double queued_s         # what the probe has left in the queue
     cdef int bins                # how many showed it
+    cdef double bet                # the last rise that was made on no evidence
+    cdef double confirmed_until_s
 
     cdef void begin(self, double capacity) noexcept
     cdef void enlarge(self, double capacity) noexcept
     cdef void expect_room(self, bint likely) noexcept
+    cdef void confirm_full(self) noexcept
     cdef double own_queue_s(self) noexcept
     cdef double top_up_s(self, double capacity, double pulse_rate) noexcept
     cdef Finding judge(self, double capacity, double recent_capacity) noexcept
     cdef void _send(self, int step, int reference_bins, double capacity) noexcept
+    cdef bint _saw_nothing(self, double margin_s) noexcept
     cdef Finding _weigh(self, int bins, double capacity, double recent_capacity) noexcept

@@ -20,6 +20,11 @@ cdef double PROBE_ERRORS = 2.2
 cdef double ROOM_EVIDENCE = 2
 # The least growth for each earlier probe in a row that found room, where jitter hides how much.
 cdef double BET_GAIN = 0.15
+# Where jitter hides a probe, the capacity rises until a queue or a loss shows. Each bet doubles.
+cdef double FIRST_BLIND_BET = 0.05
+cdef double LARGEST_BLIND_BET = 0.25
+# For this long after the link was plainly full, there are no such bets.
+cdef double CONFIRMED_FOR_S = 5
 
 
 @cython.final
@@ -41,6 +46,11 @@ cdef class Probe:
     cdef void expect_room(self, bint likely) noexcept:
         """Where room is likely, the next probe needs half the evidence for it."""
         self._room_evidence = ROOM_EVIDENCE / 2 * likely
+
+    cdef void confirm_full(self) noexcept:
+        """The link has plainly been full at about this capacity."""
+        self.confirmed_until_s = self._timeline.back(0).end_s + CONFIRMED_FOR_S
+        self.bet = 0
 
     cdef double own_queue_s(self) noexcept:
         """The queue that is no news: the probe, and what stood before it."""
@@ -85,6 +95,15 @@ cdef class Probe:
         self.pulse_rate = (1 + gain) * capacity
         self.pulse_end_s = self._began_s + self.size_s / gain
         classifier.disturb(self._began_s, self.pulse_end_s)
+
+    cdef bint _saw_nothing(self, double margin_s) noexcept:
+        """Neither this probe nor anything of late has plainly shown a full link."""
+        cdef Classifier classifier = self._classifier
+        return (
+            classifier.jitter_s > margin_s and not classifier.floor.sharp
+            and classifier.sure_queue_s < self.size_s / 2
+            and self._timeline.back(0).end_s > self.confirmed_until_s
+        )
 
     cdef Finding _weigh(self, int bins, double capacity, double recent_capacity) noexcept:
         """Compare the delay since the pulse with the delay before it."""
@@ -138,7 +157,16 @@ cdef class Probe:
             gain = max(gain, min(BET_GAIN * self._step, 0.5))
         if found_room and recent_capacity > 1.2 * capacity:
             gain = max(gain, min(0.9 * recent_capacity / capacity - 1, 0.5))
+        if lost_s and not self._step:
+            self.confirm_full()
+        cdef bint blind = not found_room and self._saw_nothing(margin_s) and (
+            classifier.is_blurred(margin_s) or capacity < 0.85 * recent_capacity
+            or carried_s > 0.4 * built_s
+        )
+        self.bet = clamp(2 * self.bet, FIRST_BLIND_BET, LARGEST_BLIND_BET) if blind else 0
+        if blind:
+            gain = max(gain, self.bet)
         self.gain, self.bins = gain, bins
         self.queued_s = built_s - lost_s - max(carried_s, 0)
-        self.times_full = 0 if carried_s > built_s / 2 else min(self.times_full + 1, 3)
+        self.times_full = 0 if carried_s > built_s / 2 or blind else min(self.times_full + 1, 3)
         return ROOM if found_room else FULL

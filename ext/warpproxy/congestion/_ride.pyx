@@ -19,6 +19,8 @@ cdef double PART_OF_USUAL = 0.6
 # Pacing is so far above delivery that only the window holds us back.
 cdef double RIDE_GAIN = 3
 cdef double LONGEST_CUSHION_S = 0.11
+# A buffer under this is too small for a jitter above it, however short the round trip.
+cdef double SHALLOW_UNDER_S = 0.02
 # The cushion grows while it is dry and shrinks while it is not: it is dry for 2% of the time.
 cdef double CUSHION_GROWTH_PER_S = 5
 cdef double CUSHION_DECAY_PER_S = 0.1
@@ -103,7 +105,9 @@ cdef class Ride:
             self._timeline.age_at(state.now_s - max(RATE_SPAN_S, 4 * classifier.mean_rtt_s))
         ) > 0.1
         # Nor can one be kept in a buffer that is shorter than the jitter.
-        cdef bint shallow = self._buffer_s < min(classifier.jitter_s, classifier.base_s) / 2
+        cdef bint shallow = self._buffer_s < min(
+            0.75 * classifier.jitter_s, max(classifier.base_s / 2, SHALLOW_UNDER_S)
+        )
         if self.stuck or starved or shallow or self._is_steady(state):
             self._left_s = state.now_s
             return False

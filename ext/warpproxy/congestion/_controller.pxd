@@ -34,7 +34,7 @@ cdef class Controller:
     cdef double _now_s, _calm_from_s, _answered_s, _next_probe_s
     cdef double _cruise_gain, _loss_caution
     cdef double _recent_capacity, _recent_s
-    cdef bint _noise_is_ours, _base_is_proven
+    cdef bint _noise_is_ours
     # Signs that a window law would do better
     cdef bint _collapsed
     cdef double _collapses, _collapsed_s
@@ -69,7 +69,6 @@ cdef class Controller:
     cdef void _end_drain(self) noexcept
     cdef void _watch_for_collapse(self) noexcept
     cdef bint _ride_if_unsteady(self) noexcept
-    cdef double _trusted_base_s(self) noexcept
     cdef bint _is_fading(self) noexcept
     cdef bint _is_near_its_best(self) noexcept
     cdef bint _was_plainly_full(self) noexcept

@@ -52,8 +52,8 @@ cdef double INITIAL_PACKETS = 10
 # Under capacity, so that an error in it drains away instead of piling up.
 cdef double CRUISE_GAIN = 0.99
 cdef double CRUISE_GAIN_AFTER_LOSS = 0.98
-# A link is not called fading against a lower base than this, until that base is proven.
-cdef double UNPROVEN_BASE_S = 0.04
+# A fade is judged against at least this base. A lower one may be jitter's own freak.
+cdef double LEAST_FADING_BASE_S = 0.04
 # What we advise under congestion while another algorithm sends.
 cdef double ADVISED_DRAIN_GAIN = 0.5
 # The kernel sends large bursts to a peer that is nearer than this.
@@ -360,7 +360,6 @@ cdef class Controller:
             self.capacity = drain.trusted_capacity
             self._loss_caution = max(self._loss_caution - 1, 0)
         if outcome == EMPTIED:
-            self._base_is_proven = True
             if self._was_plainly_full():
                 self._probe.confirm_full()
             self._begin_cruise()
@@ -407,10 +406,6 @@ cdef class Controller:
             and self._classifier.queue_s > (newest.end_s - self._drain.onset_s) / 3
         )
 
-    cdef double _trusted_base_s(self) noexcept:
-        """Until a drain has come back to it, the base may be one freak sample."""
-        return max(self._classifier.base_s, 0 if self._base_is_proven else UNPROVEN_BASE_S)
-
     cdef bint _is_fading(self) noexcept:
         """A rough link that keeps packets in order has built a queue far beyond our doing."""
         cdef Timeline timeline = self._timeline
@@ -428,7 +423,7 @@ cdef class Controller:
             newest.sent_at_s < self._drain.end_s
         ):
             return False
-        cdef double own_s = 0, base_s = self._trusted_base_s()
+        cdef double own_s = 0, base_s = max(classifier.base_s, LEAST_FADING_BASE_S)
         if self.state == PROBE or self.state == DRAIN and self._drain.cause == OUR_PROBE:
             own_s = self._probe.size_s
         if self.state == DRAIN and self._drain.cause == FULL_START:

@@ -230,10 +230,11 @@ cdef class Controller:
         cdef double wait_s = rounds * (self._scales.round_s() + 8 * self.margin_s())
         # Where a probe's queue must stand for long, a link that has proved steady is asked less.
         wait_s += min(rounds * self._probe.times_full * self._classifier.window_s, LONGEST_REST_S)
+        wait_s *= 1 + self._loss_caution
         if self._classifier.is_blurred(self.margin_s()) and self._is_near_its_best():
             # Such a probe is large, and the answer is known.
             wait_s = max(wait_s, min(rounds, 1) * (self._probe.confirmed_until_s - self._now_s))
-        self._next_probe_s = self._now_s + wait_s * (1 + self._loss_caution)
+        self._next_probe_s = self._now_s + wait_s
         if self._drain.cause != OUR_PROBE and self.capacity < 0.7 * self._drain.trusted_capacity:
             # A deep cut may be a mistake, and that would cost more than one probe.
             self._next_probe_s = self._now_s

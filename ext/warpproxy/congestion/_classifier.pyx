@@ -141,9 +141,7 @@ cdef class Classifier:
 
     cdef double _measure_queue(self) noexcept:
         """The best guess at this moment's queue. The controller acts only on what is sure."""
-        # The base errs high, the more so the further draining has failed to lower it.
-        cdef double lift_s = max(self.base_s - self.lowest_s - self.jitter_s, 0)
-        self.empty_s = self.lowest_s if self.floor.sharp else self.base_s - lift_s / 4
+        self.empty_s = self.lowest_s if self.floor.sharp else self.base_s
         if self.forced != NOT_FORCED:
             return self.queue_s
         self._gauge.update(self.empty_s, self.paced_capacity, self.window_bins, self.floor.touched)

@@ -43,7 +43,7 @@ cdef class Gauge:
             )
         if exact:
             self._seen_s, self._bins = max(newest.rtt_s - base_s, 0), 0
-        self._bins = min(self._bins + 1, window_bins)
+        self._bins = max(min(self._bins + 1, window_bins), 1)
         memmove(&self._unexplained_s[1], self._unexplained_s, (self._bins - 1) * sizeof(double))
         self._unexplained_s[0] = newest.rtt_s - self._seen_s
         self._correct(base_s, window_bins)

@@ -151,6 +151,12 @@ cdef class Controller:
             and timeline.starved_share(oldest) > 0.5
         ):
             classifier.rebase(floor_s, True)
+        # Nor would draining correct a base that one overtaking packet has set too low.
+        cdef double level_s = timeline.level_s(0, classifier.window_bins)
+        if classifier.congested and timeline.flags & WARP_REORDERED and (
+            level_s < classifier.lowest_s + 1.25 * classifier.jitter_s
+        ):
+            classifier.rebase(max(level_s, classifier.base_s), False)
         classifier.paced_capacity = 0
         self.state = DRAIN if classifier.congested else CRUISE
         self._cruise_gain = ADVISED_DRAIN_GAIN if classifier.congested else CRUISE_GAIN

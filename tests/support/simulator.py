@@ -6,6 +6,7 @@ from warpbench.sim.simulation import Simulation
 from warpbench.sim.trial import simulate
 
 REORDER = {"jitter": 8, "reorder": 1}
+MEGABYTE = 685  # packets
 
 
 def play(link, algorithm="warp", seed=1, forced_verdict=None, duration_s=12, **traffic):

@@ -4,12 +4,11 @@ from statistics import median
 
 import pytest
 
-from support.simulator import drop_pct, start, transfer_s
+from support.simulator import MEGABYTE, drop_pct, start, transfer_s
 from warpbench.linkspec import LinkSpec
 from warpbench.sim.simulation import SEGMENT_BYTES, Simulation
 
 SEEDS = (1, 2, 3)
-MEGABYTE = 685  # packets
 
 
 def exchange(link, algorithm, seed, duration_s=12):

@@ -4,12 +4,11 @@ from statistics import median
 
 import pytest
 
-from support.simulator import REORDER, play, queue_ms, start, transfer_s
+from support.simulator import MEGABYTE, REORDER, play, queue_ms, start, transfer_s
 from warpbench.linkspec import LinkSpec
 from warpbench.sim.simulation import Simulation
 
 SEEDS = (1, 2, 3)
-MEGABYTE = 685  # packets
 
 
 def warmed(link, seed=1):

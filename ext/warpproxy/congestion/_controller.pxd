@@ -52,6 +52,7 @@ cdef class Controller:
     cdef void step(self) noexcept
     cdef void observe(self) noexcept
     cdef double margin_s(self) noexcept
+    cdef bint _is_paced(self) noexcept
     cdef bint _had_room(self) noexcept
     cdef bint _is_coarse(self) noexcept
     cdef void _enter(self, State state) noexcept

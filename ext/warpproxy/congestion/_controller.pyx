@@ -35,7 +35,7 @@ from warpproxy.congestion._drain cimport (
     Outcome,
 )
 from warpproxy.congestion._loss cimport LossMeter
-from warpproxy.congestion._probe cimport PENDING, ROOM, UNANSWERED, Finding, Probe
+from warpproxy.congestion._probe cimport PENDING, ROOM, UNANSWERED, Finding, Probe, far_below
 from warpproxy.congestion._protocol cimport WARP_HUNGRY, WARP_REORDERED
 from warpproxy.congestion._scales cimport Scales
 from warpproxy.congestion._startup cimport Startup
@@ -115,7 +115,7 @@ cdef class Controller:
         if newest.sent_at_s < self._answered_s:
             self._loss.forgive()
         self._follow_bursts()
-        if CRUISE <= self.state <= DRAIN and self._is_fading():
+        if self._is_paced() and self._is_fading():
             self._begin_window_law(RIDE)
         elif self.state == STARTUP:
             self._start()
@@ -127,7 +127,7 @@ cdef class Controller:
             self._follow_drain()
         else:
             self._follow_window_law()
-        self._classifier.paced_capacity = self.capacity if CRUISE <= self.state <= DRAIN else 0
+        self._classifier.paced_capacity = self.capacity if self._is_paced() else 0
         self._finish_orders()
 
     cdef void observe(self) noexcept:
@@ -152,11 +152,11 @@ cdef class Controller:
         ):
             classifier.rebase(floor_s, True)
         # Nor would draining correct a base that one overtaking packet has set too low.
-        cdef double level_s = timeline.level_s(0, classifier.window_bins)
-        if classifier.congested and timeline.flags & WARP_REORDERED and (
-            level_s < classifier.lowest_s + 1.25 * classifier.jitter_s
-        ):
-            classifier.rebase(max(level_s, classifier.base_s), False)
+        cdef double level_s
+        if classifier.congested and timeline.flags & WARP_REORDERED:
+            level_s = timeline.level_s(0, classifier.window_bins)
+            if level_s < classifier.lowest_s + 1.25 * classifier.jitter_s:
+                classifier.rebase(max(level_s, classifier.base_s), False)
         classifier.paced_capacity = 0
         self.state = DRAIN if classifier.congested else CRUISE
         self._cruise_gain = ADVISED_DRAIN_GAIN if classifier.congested else CRUISE_GAIN
@@ -164,6 +164,10 @@ cdef class Controller:
 
     cdef double margin_s(self) noexcept:
         return self._scales.margin_s(self.capacity)
+
+    cdef bint _is_paced(self) noexcept:
+        """We send at the capacity, give or take a probe or a drain."""
+        return CRUISE <= self.state <= DRAIN
 
     cdef bint _had_room(self) noexcept:
         """The newest bin met no full buffer, so what it lost is the link's own."""
@@ -191,7 +195,7 @@ cdef class Controller:
     cdef void _follow_bursts(self) noexcept:
         """Where pauses and jitter leave a probe no time, the bursts themselves ask the link."""
         cdef Tally tally = self._tally
-        cdef bint paced = CRUISE <= self.state <= DRAIN
+        cdef bint paced = self._is_paced()
         cdef bint held_back = (
             self.state == DRAIN and self.pulse_until_s > self._timeline.back(1).end_s
         )
@@ -384,7 +388,7 @@ cdef class Controller:
             self._begin_drain(QUEUE if outcome == STILL_GROWING else FULL_START)
 
     cdef bint _is_near_its_best(self) noexcept:
-        return self.capacity > 0.85 * self._recent_capacity
+        return self.capacity > far_below(self._recent_capacity)
 
     cdef bint _was_plainly_full(self) noexcept:
         """A bet has failed, or a loss or a queue has trimmed a capacity that was about right."""

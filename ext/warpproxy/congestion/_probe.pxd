@@ -11,6 +11,11 @@ cdef enum Finding:
     FULL
 
 
+cdef inline double far_below(double recent_capacity) noexcept:
+    """Under this, a capacity is more likely our mistake than the link's."""
+    return 0.85 * recent_capacity
+
+
 cdef class Probe:
     cdef Timeline _timeline
     cdef Classifier _classifier

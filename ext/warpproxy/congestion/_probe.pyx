@@ -160,7 +160,7 @@ cdef class Probe:
         if lost_s and not self._step:
             self.confirm_full()
         cdef bint blind = not found_room and self._saw_nothing(margin_s) and (
-            classifier.is_blurred(margin_s) or capacity < 0.85 * recent_capacity
+            classifier.is_blurred(margin_s) or capacity < far_below(recent_capacity)
             or carried_s > 0.4 * built_s
         )
         self.bet = clamp(2 * self.bet, FIRST_BLIND_BET, LARGEST_BLIND_BET) if blind else 0

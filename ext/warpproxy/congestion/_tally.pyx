@@ -72,7 +72,8 @@ cdef class Tally:
             # Packets that wait for each other are delayed more and more as a burst begins.
             if not timeline.flags & WARP_REORDERED:
                 self._counts_from_s += self._classifier.jitter_s
-        if not self._in_run or previous.sent_at_s < self._counts_from_s or not was_in_run:
+            return
+        if previous.sent_at_s < self._counts_from_s:
             return
 
         cdef double sent_s = newest.sent_at_s - previous.sent_at_s

@@ -11,9 +11,9 @@ from warpproxy.congestion import CongestionControl
 from warpproxy.errors import WarpproxyError
 from warpproxy.handover import Predecessor
 from warpproxy.lifecycle import Lifecycle, hold_signals, path_limits
-from warpproxy.proxy.forward import Forwarder
+from warpproxy.proxy.forward.component import Forwarder
 from warpproxy.proxy.timestamps import TimestampStripper
-from warpproxy.proxy.transparent import Transparent
+from warpproxy.proxy.transparent.component import Transparent
 from warpproxy.relay import Relay
 from warpproxy.runtime import Component, Runtime
 from warpproxy.sockets import SocketRegistry

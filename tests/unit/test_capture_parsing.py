@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from warpproxy.capture import netlink
-from warpproxy.capture.doctor.host import kernel
+from warpproxy.doctor.host import kernel
 from warpproxy.capture.segments import Ends, Segment
 from warpproxy.config import ConfigSources
 from warpproxy.config.capture import Selector

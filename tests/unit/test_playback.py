@@ -5,8 +5,8 @@ from dataclasses import asdict
 
 import pytest
 
-from warpproxy.admin import recording
-from warpproxy.admin.playback import play
+from warpproxy.recording import jsonl as recording
+from warpproxy.recording.playback import play
 from warpproxy.congestion import Report, Verdict
 from warpproxy.errors import WarpproxyError
 

@@ -10,8 +10,8 @@ from typing import Any
 from aiohttp import web
 
 from warpproxy.admin import query
-from warpproxy.admin.diagnosis import Diagnosis, RankedPath, Ranking
-from warpproxy.admin.explanation import action, finding
+from warpproxy.diagnosis.paths import Diagnosis, RankedPath, Ranking
+from warpproxy.diagnosis.explanation import action, finding
 from warpproxy.admin.interfaces import is_own_address
 from warpproxy.admin.link import ProxyLink
 from warpproxy.config import Address

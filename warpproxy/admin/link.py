@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from warpproxy.admin.diagnosis import Ranking, rank
-from warpproxy.admin.explanation import Sender
+from warpproxy.diagnosis.paths import Ranking, rank
+from warpproxy.diagnosis.explanation import Sender
 from warpproxy.admin.guard import Guard
 from warpproxy.runtime import Runtime
 

@@ -8,7 +8,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from warpproxy.admin.diagnosis import Diagnosis, RankedPath, Ranking
+from warpproxy.diagnosis.paths import Diagnosis, RankedPath, Ranking
 from warpproxy.admin.link import ProxyLink
 from warpproxy.congestion import Limiter, Verdict
 

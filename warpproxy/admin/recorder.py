@@ -7,7 +7,8 @@ from datetime import UTC, datetime
 
 from aiohttp import web
 
-from warpproxy.admin import query, recording
+from warpproxy.admin import query
+from warpproxy.recording import jsonl as recording
 from warpproxy.admin.api import RELEASE, find_path
 from warpproxy.admin.link import ProxyLink
 from warpproxy.congestion import Recorder, Report

@@ -11,7 +11,7 @@ from warpproxy.cli.settings import config_options
 from warpproxy.errors import WarpproxyError
 
 if TYPE_CHECKING:
-    from warpproxy.capture.doctor.finding import Finding
+    from warpproxy.doctor.finding import Finding
     from warpproxy.config import Config, ConfigSources
 
 FORMAT_VERSION = 1
@@ -46,8 +46,8 @@ def _printable(text: str) -> str:
 
 def _examine(config: "Config") -> Iterator["Finding"]:
     from warpproxy.capture import control
-    from warpproxy.capture.doctor import host, network, running
-    from warpproxy.capture.doctor.finding import Finding, Status
+    from warpproxy.doctor import host, network, running
+    from warpproxy.doctor.finding import Finding, Status
 
     yield host.kernel()
     yield host.btf(config)
@@ -78,7 +78,7 @@ def _examine(config: "Config") -> Iterator["Finding"]:
 
 
 def _ebpf(config: "Config") -> "Finding":
-    from warpproxy.capture.doctor.finding import Finding, Status
+    from warpproxy.doctor.finding import Finding, Status
     from warpproxy.congestion import CongestionControl
 
     try:

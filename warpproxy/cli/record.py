@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from warpproxy.admin.recording import MAX_DURATION_S, RecordingReader
+from warpproxy.recording.jsonl import MAX_DURATION_S, RecordingReader
 from warpproxy.cli.admin_options import with_admin_client
 from warpproxy.errors import WarpproxyError
 

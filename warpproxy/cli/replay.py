@@ -10,7 +10,7 @@ import click
 from warpproxy.errors import WarpproxyError
 
 if TYPE_CHECKING:
-    from warpproxy.admin.playback import Playback
+    from warpproxy.recording.playback import Playback
 
 
 @click.command("replay")
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def command(file: Path, as_json: bool) -> None:
     """Run a recording through the classifier, offline."""
-    from warpproxy.admin.playback import play
+    from warpproxy.recording.playback import play
 
     try:
         with file.open("rb") as recording:
@@ -42,7 +42,7 @@ def command(file: Path, as_json: bool) -> None:
 
 
 def _print(playback: "Playback") -> None:
-    from warpproxy.admin.units import duration, rate
+    from warpproxy.diagnosis.units import duration, rate
 
     click.echo(
         f"{playback.peer}: {playback.reports} reports over {playback.duration_s:.1f} s, "

@@ -35,7 +35,7 @@ def command(
     """Watch the paths, worst first. Ctrl-C quits."""
     from rich.console import Console
 
-    from warpproxy.admin.table import render
+    from warpproxy.cli.top_screen import render
 
     if not 0.1 <= interval_s <= 3600:
         raise click.BadParameter("it must be from 0.1 to 3600.", param_hint="--interval")
@@ -53,7 +53,7 @@ def _watch(client: "AdminClient", interval_s: float, limit: int | None) -> None:
     from rich.live import Live
     from rich.text import Text
 
-    from warpproxy.admin.table import render
+    from warpproxy.cli.top_screen import render
 
     console = Console()
 

@@ -55,6 +55,30 @@ class PathStatus:
     delivered_bytes: int
     retransmitted_packets: int
     idle_s: float
+    bottleneck_id: int = 0
+    #: Why the path's bottleneck is in its state.
+    reason: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class BottleneckStatus:
+    """Paths that share one capacity and one queue, and are sent to as one."""
+
+    id: int
+    path_ids: tuple[int, ...]
+    flows: int
+    state: str
+    reason: str
+    verdict: Verdict
+    capacity_bps: float
+    delivery_rate_bps: float
+    queue_us: float
+    loss_ratio: float
+    #: The loss that remained when we sent less.
+    background_loss_ratio: float
+    is_full: bool
+    #: The queue stayed when we took our own bytes out of it.
+    has_rivals: bool
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from warpproxy.capture.doctor.finding import Finding, Status, some_of
+from warpproxy.doctor.finding import Finding, Status, some_of
 from warpproxy.capture.nftables import shared_nftables
 from warpproxy.capture.policy import OVER_RATE
 from warpproxy.capture.table import table_name

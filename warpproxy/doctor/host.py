@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from warpproxy.capture import marks, timestamps
-from warpproxy.capture.doctor.finding import Finding, Status, sysctl
+from warpproxy.doctor.finding import Finding, Status, sysctl
 from warpproxy.capture.nftables import NEEDS_NET_ADMIN, NftablesError, shared_nftables
 from warpproxy.capture.policy import Policy
 from warpproxy.capture.ruleset import Ports, Ruleset

@@ -4,7 +4,7 @@ import contextlib
 import socket
 
 from warpproxy.capture.segments import FAMILIES, Ends, Segment
-from warpproxy.proxy.transparent_sockets import set_traffic_class
+from warpproxy.proxy.transparent.sockets import set_traffic_class
 
 
 class DscpFollower:

@@ -6,7 +6,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from warpproxy.admin.units import duration, percent, rate
+from warpproxy.diagnosis.units import duration, percent, rate
 
 _COLOURS = {
     "idle": "dim",

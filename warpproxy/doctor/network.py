@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterator
 
 from warpproxy.capture import leftovers
-from warpproxy.capture.doctor.finding import Finding, Status, some_of, sysctl
+from warpproxy.doctor.finding import Finding, Status, some_of, sysctl
 from warpproxy.capture.nftables import shared_nftables
 from warpproxy.config.capture import CaptureConfig, Selector
 

@@ -1,4 +1,4 @@
-"""--forward: listeners that relay to a fixed target."""
+"""The life cycle of the --forward listeners."""
 
 import contextlib
 import logging
@@ -7,7 +7,7 @@ import socket
 from warpproxy.config import Address, Config
 from warpproxy.config.values import Forward
 from warpproxy.errors import WarpproxyError
-from warpproxy.proxy.named import NamedForwarder
+from warpproxy.proxy.forward.named import NamedForwarder
 from warpproxy.relay import sockaddr
 from warpproxy.runtime import Component, Runtime
 

@@ -18,9 +18,9 @@ from warpproxy.capture.policy import Policy
 from warpproxy.capture.session import Session, explaining, usable_versions
 from warpproxy.config import Config
 from warpproxy.errors import WarpproxyError
-from warpproxy.proxy import transparent_sockets as sockets
-from warpproxy.proxy.transparent_handshakes import DIAL_TIMEOUT_S, Handshakes, Outcome
-from warpproxy.proxy.transparent_metrics import CaptureCollector
+from warpproxy.proxy.transparent import sockets
+from warpproxy.proxy.transparent.handshakes import DIAL_TIMEOUT_S, Handshakes, Outcome
+from warpproxy.proxy.transparent.metrics import CaptureCollector
 from warpproxy.runtime import Component, Runtime
 
 log = logging.getLogger(__name__)

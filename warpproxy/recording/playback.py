@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import IO
 
-from warpproxy.admin.diagnosis import diagnose
-from warpproxy.admin.explanation import finding
-from warpproxy.admin.recording import RecordingReader
+from warpproxy.diagnosis.paths import diagnose
+from warpproxy.diagnosis.explanation import finding
+from warpproxy.recording.jsonl import RecordingReader
 from warpproxy.congestion import PathStatus, Report, Verdict, replay
 from warpproxy.errors import WarpproxyError
 

@@ -25,8 +25,8 @@ from warpproxy.capture.ruleset import AVOID_HOST_S, AVOID_PORT_S, CLIENT_ZONE
 from warpproxy.capture.segments import Ends, Segment
 from warpproxy.capture.session import Session
 from warpproxy.config import Address
-from warpproxy.proxy import transparent_sockets as sockets
-from warpproxy.proxy.transparent_dscp import DscpFollower
+from warpproxy.proxy.transparent import sockets
+from warpproxy.proxy.transparent.dscp import DscpFollower
 from warpproxy.relay import Mode
 from warpproxy.runtime import Runtime
 

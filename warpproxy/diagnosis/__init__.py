@@ -1,0 +1,1 @@
+"""What is wrong with each path, as a finding and in words."""

@@ -1,0 +1,1 @@
+"""--forward: listeners that relay to a fixed target."""

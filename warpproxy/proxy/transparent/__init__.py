@@ -1,0 +1,1 @@
+"""--gateway and --sidecar: connections that were not addressed to the proxy."""

@@ -1,0 +1,1 @@
+"""Recordings of a path: their format, and playing them back."""

@@ -1,18 +1,7 @@
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from warpbench.linkspec import LinkSpec, QueueInterval
-
-class QueueLog:
-    @property
-    def arrived(self) -> int: ...
-    @property
-    def dropped(self) -> int: ...
-    @property
-    def marked(self) -> int: ...
-    @property
-    def drop_pct(self) -> float: ...
-    def queue_ms(self, quantile: float) -> float: ...
-    def series(self) -> list[QueueInterval]: ...
+from warpbench._queue_log import QueueLog
+from warpbench.linkspec import LinkSpec
 
 class Direction:
     def __init__(
@@ -22,9 +11,12 @@ class Direction:
         *,
         carries_data: bool,
         other_lanes: Sequence[LinkSpec] = (),
+        far_links: Mapping[int, LinkSpec] | None = None,
         warmup_ms: float = 3000,
         interval_ms: float = 100,
     ) -> None: ...
     @property
     def log(self) -> QueueLog: ...
+    @property
+    def far_logs(self) -> list[QueueLog]: ...
     def transmit(self, packets: Iterable[tuple[int, int, int]]) -> list[tuple[int, int, bool]]: ...

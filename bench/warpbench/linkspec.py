@@ -18,6 +18,13 @@ def _option(key: str, default: float = 0, *, least: float = 0, most: float = _HO
     return Field(default, ge=least, le=most, validation_alias=key, serialization_alias=key)
 
 
+def refuse_broken(rules: Mapping[str, object]) -> None:
+    """Each rule is its message, and whether it is broken."""
+    for message, broken in rules.items():
+        if broken:
+            raise ValueError(message)
+
+
 class Table(BaseModel):
     """A TOML table that refuses a key it does not know, and suggests the nearest."""
 
@@ -55,27 +62,56 @@ class LinkSpec(Table):
     outage_ms: float = _option("outage")
     outage_from_ms: float = _option("outage_at")
     trace: str = ""
+    burst_packets: float = _option("burst", most=10_000)
+    tail_ms: float = _option("tail", most=1000)
+    cross_mbps: float = _option("cross", most=10_000)
+    cross_spell_ms: float = _option("cross_ms")
+    handover_ms: float = _option("handover")
+    handover_gap_ms: float = _option("gap")
+    codel_ms: float = _option("codel", most=1000)
+    slot_ms: float = _option("slot", most=1000)
+    return_loss_pct: float = _option("ack_loss", most=100)
+    return_rate_mbps: float = _option("ack_rate", most=100_000)
+    walk: float = _option("walk", most=10)
+    fade_ms: float = _option("fade")
+    fade_every_ms: float = _option("fade_every")
 
     @model_validator(mode="after")
     def _refuse_options_without_effect(self) -> Self:
-        if (self.stall_ms or self.stall_every_ms) and not 0 < self.stall_ms < self.stall_every_ms:
-            raise ValueError("stall and every go together, and every must be the longer")
-        if bool(self.second_rate_mbps) != bool(self.period_ms):
-            raise ValueError("rate2 and period go together")
-        if 0 < self.second_rate_mbps < 0.01:
-            raise ValueError("rate2 must be at least 0.01")
-        if self.later_from_ms and not self.later_rtt_ms:
-            raise ValueError("at needs rtt2")
-        if self.outage_from_ms and not self.outage_ms:
-            raise ValueError("outage_at needs outage")
-        if self.hold_ms and not self.jitter_ms:
-            raise ValueError("hold needs jitter")
-        if self.police_kb and (self.trace or self.ecn_ms):
-            raise ValueError("police replaces the queue, so it excludes trace and ecn")
-        if 0 < self.police_kb * 1000 < MTU_BYTES:
-            raise ValueError("police must hold one packet: at least 1.5")
-        if self.trace and self.period_ms:
-            raise ValueError("trace and rate2 both set the capacity: keep one")
+        varies = self.period_ms or self.handover_ms or self.walk or self.fade_ms
+        rules = {
+            "stall and every go together, and every must be the longer": (
+                (self.stall_ms or self.stall_every_ms)
+                and not 0 < self.stall_ms < self.stall_every_ms
+            ),
+            "fade and fade_every go together, and fade_every must be the longer": (
+                (self.fade_ms or self.fade_every_ms) and not 0 < self.fade_ms < self.fade_every_ms
+            ),
+            "rate2 and period go together": bool(self.second_rate_mbps) != bool(self.period_ms),
+            "rate2, cross and ack_rate must be at least 0.01": any(
+                0 < mbps < 0.01
+                for mbps in (self.second_rate_mbps, self.cross_mbps, self.return_rate_mbps)
+            ),
+            "at needs rtt2": self.later_from_ms and not self.later_rtt_ms,
+            "outage_at needs outage": self.outage_from_ms and not self.outage_ms,
+            "hold needs jitter": self.hold_ms and not self.jitter_ms,
+            "burst needs loss": self.burst_packets and not self.loss_pct,
+            "burst must be at least 1, and at least loss / (100 - loss)": self.burst_packets
+            and (
+                self.burst_packets < 1 or self.burst_packets * (100 - self.loss_pct) < self.loss_pct
+            ),
+            "cross and cross_ms go together": bool(self.cross_mbps) != bool(self.cross_spell_ms),
+            "gap needs a longer handover": 0 < self.handover_gap_ms >= self.handover_ms,
+            "handover must be at least 1": 0 < self.handover_ms < 1,
+            "police replaces the queue, so it excludes trace, ecn and codel": (
+                self.police_kb and (self.trace or self.ecn_ms or self.codel_ms)
+            ),
+            "police must hold one packet: at least 1.5": 0 < self.police_kb * 1000 < MTU_BYTES,
+            "trace sets the capacity, so it excludes rate2, handover, walk and fade": (
+                self.trace and varies
+            ),
+        }
+        refuse_broken(rules)
         return self
 
     @classmethod

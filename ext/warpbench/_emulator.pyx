@@ -7,14 +7,15 @@ it was, since a late emulator adds jitter that nobody asked for.
 
 cimport cython
 from cpython.object cimport PyObject
-from libc.stdint cimport INT64_MAX, int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport INT64_MAX, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, nanosleep, timespec
 from posix.unistd cimport read, write
 
-from warpbench._link cimport Direction, Packet
+from warpbench._link cimport Direction
 from warpbench._linux cimport POLLIN, PR_SET_TIMERSLACK, pollfd, ppoll, prctl
+from warpbench._packet cimport Packet
 
 cdef enum:
     NS_PER_S = 1000000000
@@ -28,7 +29,7 @@ cdef enum:
 
 cdef struct Route:
     uint8_t bottleneck
-    uint8_t lane
+    uint16_t lane
 
 
 cdef inline timespec as_timespec(int64_t duration_ns) noexcept nogil:

@@ -24,3 +24,14 @@ cdef inline double random_normal(uint64_t *state) noexcept nogil:
 
 cdef inline double random_exponential(uint64_t *state) noexcept nogil:
     return -log(random_uniform(state))
+
+
+cdef inline uint64_t random_branch(uint64_t seed, uint64_t index) noexcept nogil:
+    """The state of a stream's numbered branch, for draws that depend on the time alone."""
+    seed += index
+    return random_bits(&seed)
+
+
+cdef inline uint64_t stream_seed(name):
+    import hashlib
+    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "little")

@@ -1,6 +1,8 @@
 """The link model does to packets what its options say."""
 
+import math
 import statistics
+from collections import Counter
 from itertools import pairwise
 
 import pytest
@@ -126,6 +128,108 @@ def test_a_trace_loops_shares_opportunities_and_wastes_idle_ones(tmp_path):
 def test_lanes_share_the_queue_but_not_the_delay_line():
     link = Direction(LinkSpec(), 1, carries_data=True, other_lanes=[LinkSpec(rtt_ms=10)])
     assert delays_ms(link, [(0, 1500, 0), (0, 1500, 1)]) == [5.24, 20.12]
+
+
+def test_burst_loss_keeps_the_share_and_has_runs_of_the_mean_length():
+    packets = stream(90, 40)
+    arrived = [index for index, _, _ in direction(loss=2, burst=10).transmit(packets)]
+    runs = [b - a - 1 for a, b in pairwise(arrived) if b - a > 1]
+    assert sum(runs) / len(packets) == pytest.approx(0.02, rel=0.15)
+    assert statistics.mean(runs) == pytest.approx(10, rel=0.1)
+
+
+def test_a_tail_is_pareto_with_a_cap():
+    extra_ms = [delay - 20.12 for delay in delays_ms(direction(tail=2), stream(0.1, 3000))]
+    assert (min(extra_ms), max(extra_ms)) == pytest.approx((2, 100), rel=0.001)
+    assert sum(extra > 8 for extra in extra_ms) / len(extra_ms) == pytest.approx(1 / 16, rel=0.1)
+
+
+@pytest.mark.parametrize("reorder", [0, 1])
+def test_a_tail_keeps_the_order(reorder):
+    delivered = direction(tail=2, reorder=reorder).transmit(stream(50, 1))
+    assert delivered == sorted(delivered)
+
+
+def test_cross_traffic_is_on_half_the_time_and_is_not_counted():
+    packets, link = stream(6, 200), direction(cross=200, cross_ms=500, buf=5)
+    delivered = link.transmit(packets)
+    assert (link.log.arrived, link.log.dropped) == (len(packets), len(packets) - len(delivered))
+    busy = [interval.dropped > interval.arrived / 5 for interval in link.log.series()]
+    assert statistics.mean(busy) == pytest.approx(0.5, abs=0.1)
+    quiet = direction(cross=200, cross_ms=500, carries_data=False)
+    assert set(delays_ms(quiet, stream(6, 5))) == {20.12}
+
+
+def test_a_handover_is_a_gap_a_rate_and_an_rtt_that_both_directions_share():
+    packets = stream(1.2, 100)
+    there, back = (direction(carries_data=way, handover=1000, gap=80) for way in (True, False))
+    delivered = there.transmit(packets)
+    assert delivered == back.transmit(packets)
+    lost = set(range(len(packets))) - {index for index, _, _ in delivered}
+    assert lost == {index for index in range(100, len(packets)) if index % 100 < 8}
+    one_way_ms = [(time_ns - packets[index][0]) / MS for index, time_ns, _ in delivered]
+    assert (min(one_way_ms), max(one_way_ms)) == pytest.approx((15, 30), abs=1)
+
+    flood = direction(handover=200, rtt=0).transmit(stream(120, 10))
+    rates = [mbps_between(flood, start / 5 + 0.01, start / 5 + 0.2) for start in range(50)]
+    assert (rates[0], min(rates), max(rates[1:])) == pytest.approx((100, 50, 100), abs=5)
+
+
+def test_codel_waits_an_interval_and_then_drops_ever_faster():
+    packets = stream(24, 1)
+    arrived = {index for index, _, _ in direction(rate=12, buf=5000, codel=5).transmit(packets)}
+    # The queue sends a packet a millisecond, and passes 5 ms with its tenth.
+    lost = sorted(set(range(len(packets))) - arrived)
+    dropped_ms = [index - earlier for earlier, index in enumerate(lost)]
+    assert dropped_ms[:4] == pytest.approx([110, 210, 281, 338], abs=1)
+    assert len(direction(rate=30, codel=5).transmit(packets)) == len(packets)
+
+
+def test_slots_deliver_in_batches():
+    times_ns = sorted({time_ns for _, time_ns, _ in direction(slot=4).transmit(stream(50, 1))})
+    assert {b - a for a, b in pairwise(times_ns)} == {4 * MS}
+
+
+def test_the_return_path_has_its_own_loss_and_rate():
+    packets = stream(12, 20)
+    assert len(direction(ack_loss=10, ack_rate=1).transmit(packets)) == len(packets)
+    lossy = direction(ack_loss=10, carries_data=False).transmit(packets)
+    assert len(lossy) / len(packets) == pytest.approx(0.9, abs=0.01)
+    thin = direction(ack_rate=6, carries_data=False)
+    assert mbps_between(thin.transmit(packets), 1, 19) == pytest.approx(6, rel=0.01)
+    assert thin.log.queue_ms(1) == pytest.approx(40, rel=0.01)
+
+
+def test_a_walk_roams_between_the_rate_and_a_fifth_of_it():
+    delivered = direction(rate=10, walk=1).transmit(stream(12, 60))
+    tenths = Counter(time_ns // (100 * MS) for _, time_ns, _ in delivered)
+    rates = [tenths[index] * 0.12 for index in range(1, 600)]
+    assert 1.9 < min(rates) < 2.6
+    assert 9 < max(rates) < 10.1
+    steps = [math.log(b / a) for a, b in pairwise(rates)]
+    assert statistics.stdev(steps) == pytest.approx(0.25, rel=0.15)
+
+
+def test_fades_leave_a_tenth_of_the_rate():
+    delivered = direction(rate=10, fade=200, fade_every=1000).transmit(stream(12, 200))
+    assert mbps_between(delivered, 0, 200) == pytest.approx(0.8 * 10 + 0.2 * 1, rel=0.04)
+
+
+def test_hundreds_of_lanes_keep_their_own_rtts():
+    lanes = [LinkSpec(rtt_ms=2 * number) for number in range(1, 400)]
+    link = Direction(LinkSpec(), 1, carries_data=True, other_lanes=lanes)
+    assert delays_ms(link, [(0, 1500, 1), (MS, 1500, 399)]) == [1.12, 399.12]
+
+
+@pytest.mark.parametrize("delay_first", [False, True])
+def test_a_far_bottleneck_slows_its_own_lane_alone(delay_first):
+    spec, far = LinkSpec(delay_first=delay_first), LinkSpec(rate_mbps=2)
+    link = Direction(spec, 1, carries_data=True, other_lanes=[spec], far_links={1: far})
+    packets = sorted(stream(12, 10) + stream(12, 10, lane=1))
+    delivered = link.transmit(packets)
+    by_lane = [[one for one in delivered if packets[one[0]][2] == lane] for lane in (0, 1)]
+    assert [mbps_between(lane, 1, 9) for lane in by_lane] == pytest.approx([12, 2], rel=0.01)
+    assert (link.log.drop_pct, link.far_logs[0].drop_pct) == pytest.approx((0, 83.3), abs=0.2)
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)

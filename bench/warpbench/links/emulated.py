@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from warpbench._emulator import Emulator
-from warpbench._link import Direction, QueueLog
+from warpbench._link import Direction
+from warpbench._queue_log import QueueLog
 from warpbench.links.devices import open_device
 from warpbench.links.link import INTERVAL_S, Bottleneck, End, Lag, Link, LinkReport
 from warpbench.linkspec import LinkSpec

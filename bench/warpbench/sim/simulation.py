@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from warpbench._link import Direction, QueueLog
+from warpbench._link import Direction
+from warpbench._queue_log import QueueLog
 from warpbench.linkspec import LinkSpec
 from warpbench.sim._network import run
 from warpbench.sim._rivals import Bbr, Cubic

@@ -2,7 +2,8 @@
 
 from libc.stdint cimport int64_t
 
-from warpbench._link cimport Direction, Packet
+from warpbench._link cimport Direction
+from warpbench._packet cimport Packet
 from warpbench.sim._tcp cimport SEGMENT_BYTES, Connection
 from warpbench.sim._warp cimport Proxy
 

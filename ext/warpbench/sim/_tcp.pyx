@@ -7,7 +7,8 @@ number of blocks. There is no tail loss probe, and no receive window that has ye
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport INT64_MAX, int64_t
 
-from warpbench._link cimport Direction, Packet
+from warpbench._link cimport Direction
+from warpbench._packet cimport Packet
 
 cdef int64_t MS = 1000000
 cdef int64_t PEER_WINDOW_PACKETS = 24 * 2 ** 20 // SEGMENT_BYTES

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from warpproxy.capture import netlink
-from warpproxy.doctor.host import kernel
 from warpproxy.capture.segments import Ends, Segment
 from warpproxy.config import ConfigSources
 from warpproxy.config.capture import Selector
+from warpproxy.doctor.host import kernel
 from warpproxy.errors import WarpproxyError
 
 quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)

@@ -5,11 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.admin import CONGESTED, JITTERY, SLOW_RECEIVER, make_path, make_sample
-from warpproxy.diagnosis import units
-from warpproxy.diagnosis.paths import Diagnosis, diagnose, rank
-from warpproxy.diagnosis.explanation import Sender, action, cubic_estimate_bps, finding
 from warpproxy.admin.path_metrics import SeriesSlots
 from warpproxy.congestion import Limiter, Verdict
+from warpproxy.diagnosis import units
+from warpproxy.diagnosis.explanation import Sender, action, cubic_estimate_bps, finding
+from warpproxy.diagnosis.paths import Diagnosis, diagnose, rank
 
 FULL = {"limited_by": Limiter.CONGESTION}
 

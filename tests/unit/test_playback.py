@@ -5,10 +5,10 @@ from dataclasses import asdict
 
 import pytest
 
-from warpproxy.recording import jsonl as recording
-from warpproxy.recording.playback import play
 from warpproxy.congestion import Report, Verdict
 from warpproxy.errors import WarpproxyError
+from warpproxy.recording import jsonl as recording
+from warpproxy.recording.playback import play
 
 FIELDS = ["time_us", "span_us", "delivered_bytes", "rtt_samples"]
 FIELDS += ["rtt_min_us", "rtt_mean_us", "rtt_max_us"]

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from warpproxy.recording import jsonl as recording
 from warpproxy.errors import WarpproxyError
+from warpproxy.recording import jsonl as recording
 
 HEADER = recording.Header("10.0.0.2", "warp", "0.1.0", "2026-01-01T00:00:00Z", ["time_us", "lost"])
 FIRST_LINE = recording.encode_header(HEADER)

@@ -10,12 +10,12 @@ from typing import Any
 from aiohttp import web
 
 from warpproxy.admin import query
-from warpproxy.diagnosis.paths import Diagnosis, RankedPath, Ranking
-from warpproxy.diagnosis.explanation import action, finding
 from warpproxy.admin.interfaces import is_own_address
 from warpproxy.admin.link import ProxyLink
 from warpproxy.config import Address
 from warpproxy.congestion import PathSample, PathStatus
+from warpproxy.diagnosis.explanation import action, finding
+from warpproxy.diagnosis.paths import Diagnosis, RankedPath, Ranking
 from warpproxy.relay import FlowStatus
 
 DEFAULT_PAGE = 100

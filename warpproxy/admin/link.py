@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from warpproxy.diagnosis.paths import Ranking, rank
-from warpproxy.diagnosis.explanation import Sender
 from warpproxy.admin.guard import Guard
+from warpproxy.diagnosis.explanation import Sender
+from warpproxy.diagnosis.paths import Ranking, rank
 from warpproxy.runtime import Runtime
 
 T = TypeVar("T")

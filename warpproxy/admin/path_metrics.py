@@ -8,9 +8,9 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from warpproxy.diagnosis.paths import Diagnosis, RankedPath, Ranking
 from warpproxy.admin.link import ProxyLink
 from warpproxy.congestion import Limiter, Verdict
+from warpproxy.diagnosis.paths import Diagnosis, RankedPath, Ranking
 
 _LABELS = ("peer", "path")
 # The metric's name, the field of PathStatus, what turns it into base units, and the help text.

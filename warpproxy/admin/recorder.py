@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 from aiohttp import web
 
 from warpproxy.admin import query
-from warpproxy.recording import jsonl as recording
 from warpproxy.admin.api import RELEASE, find_path
 from warpproxy.admin.link import ProxyLink
 from warpproxy.congestion import Recorder, Report
+from warpproxy.recording import jsonl as recording
 
 MAX_RECORDINGS = 4
 _DRAIN_INTERVAL_S = 0.1

@@ -11,8 +11,8 @@ from warpproxy.cli.settings import config_options
 from warpproxy.errors import WarpproxyError
 
 if TYPE_CHECKING:
-    from warpproxy.doctor.finding import Finding
     from warpproxy.config import Config, ConfigSources
+    from warpproxy.doctor.finding import Finding
 
 FORMAT_VERSION = 1
 _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
@@ -78,8 +78,8 @@ def _examine(config: "Config") -> Iterator["Finding"]:
 
 
 def _ebpf(config: "Config") -> "Finding":
-    from warpproxy.doctor.finding import Finding, Status
     from warpproxy.congestion import CongestionControl
+    from warpproxy.doctor.finding import Finding, Status
 
     try:
         CongestionControl("warp").close()

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from warpproxy.recording.jsonl import MAX_DURATION_S, RecordingReader
 from warpproxy.cli.admin_options import with_admin_client
 from warpproxy.errors import WarpproxyError
+from warpproxy.recording.jsonl import MAX_DURATION_S, RecordingReader
 
 if TYPE_CHECKING:
     from warpproxy.admin.client import AdminClient

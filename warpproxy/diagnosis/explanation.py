@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import assert_never
 
+from warpproxy.congestion import Limiter, PathStatus
 from warpproxy.diagnosis.paths import NOTABLE_LOSS_RATIO, Diagnosis
 from warpproxy.diagnosis.units import duration, percent, rate
-from warpproxy.congestion import Limiter, PathStatus
 
 _SEGMENT_BITS = 1448 * 8
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from warpproxy.capture import marks, timestamps
-from warpproxy.doctor.finding import Finding, Status, sysctl
 from warpproxy.capture.nftables import NEEDS_NET_ADMIN, NftablesError, shared_nftables
 from warpproxy.capture.policy import Policy
 from warpproxy.capture.ruleset import Ports, Ruleset
@@ -15,6 +14,7 @@ from warpproxy.capture.session import usable_versions
 from warpproxy.capture.table import tables
 from warpproxy.config import Config
 from warpproxy.config.capture import CaptureConfig
+from warpproxy.doctor.finding import Finding, Status, sysctl
 
 _OLDEST_KERNEL = (6, 1)
 _CAPABILITIES = {"NET_ADMIN": 12, "NET_RAW": 13, "SYS_ADMIN": 21, "PERFMON": 38, "BPF": 39}

@@ -5,9 +5,9 @@ import socket
 from collections.abc import Iterator
 
 from warpproxy.capture import leftovers
-from warpproxy.doctor.finding import Finding, Status, some_of, sysctl
 from warpproxy.capture.nftables import shared_nftables
 from warpproxy.config.capture import CaptureConfig, Selector
+from warpproxy.doctor.finding import Finding, Status, some_of, sysctl
 
 
 def forwarding(lan: str) -> Finding:

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from warpproxy.doctor.finding import Finding, Status, some_of
 from warpproxy.capture.nftables import shared_nftables
 from warpproxy.capture.policy import OVER_RATE
 from warpproxy.capture.table import table_name
 from warpproxy.config import Address
+from warpproxy.doctor.finding import Finding, Status, some_of
 
 _STATES = {
     "drained": ("is drained", "warpproxy drain --resume"),

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import IO
 
-from warpproxy.diagnosis.paths import diagnose
-from warpproxy.diagnosis.explanation import finding
-from warpproxy.recording.jsonl import RecordingReader
 from warpproxy.congestion import PathStatus, Report, Verdict, replay
+from warpproxy.diagnosis.explanation import finding
+from warpproxy.diagnosis.paths import diagnose
 from warpproxy.errors import WarpproxyError
+from warpproxy.recording.jsonl import RecordingReader
 
 _POINT_INTERVAL_S = 1.0
 

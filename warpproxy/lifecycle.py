@@ -213,7 +213,7 @@ class Lifecycle:
 
     async def _take_over(self, predecessor: Predecessor) -> None:
         try:
-            count = await asyncio.to_thread(predecessor.take_flows, self._runtime.relay)
+            count = await asyncio.to_thread(predecessor.take_flows, self._runtime.inherit)
         except HandoverError as error:
             log.error("the handover broke off, and this process goes on: %s", error)
         else:

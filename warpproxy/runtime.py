@@ -1,14 +1,18 @@
 """What the parts of a running proxy share, and the life cycle that each of them follows."""
 
+import contextlib
+import socket
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
+from warpproxy.capture.marks import Kind
 from warpproxy.capture.table import OwnedTable
 from warpproxy.config import Config
 from warpproxy.congestion import CongestionControl
-from warpproxy.relay import Relay
+from warpproxy.relay import Mode, Relay
+from warpproxy.relay.saved import SavedFlow
 from warpproxy.sockets import SocketRegistry
 
 if TYPE_CHECKING:
@@ -32,7 +36,7 @@ class Runtime:
     #: Does what SIGTERM does: stop taking connections, let flows finish, exit.
     request_stop: Callable[[], None]
     table: OwnedTable = field(default_factory=OwnedTable)
-    #: SO_MARK for a socket that dials, so that the rules can strip its timestamps. 0 is none.
+    #: SO_MARK for a socket that dials, by which the timestamp rules know it. 0 is none.
     dial_mark: int = 0
     #: Why timestamps are not being stripped although the config asks for it.
     timestamps_problem: str | None = None
@@ -48,6 +52,20 @@ class Runtime:
     )
     #: More metrics. These, and the readiness checks, are also called from the admin thread.
     collectors: list["Collector"] = field(default_factory=list)
+
+    def inherit(self, flow: SavedFlow) -> None:
+        """Go on with another process's flow, under the marks that our own rules know."""
+        if flow.mode is Mode.FORWARD:
+            marks = {flow.server: self.dial_mark}
+        elif self.config.capture.is_on:
+            mark = self.table.mark
+            marks = {flow.client: mark(Kind.CLIENT_LEG), flow.server: mark(Kind.SERVER_LEG)}
+        else:
+            marks = {}
+        for sock, value in marks.items():
+            with contextlib.suppress(PermissionError):
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, value)
+        self.relay.restore(flow)
 
     def why_not_ready(self) -> str | None:
         """None when the proxy is fit to take new connections."""

@@ -13,6 +13,7 @@ from support.capture import (
     converse,
     everywhere,
     join,
+    load,
     outcomes,
 )
 
@@ -29,10 +30,6 @@ FIREWALL = f"""table inet firewall {{
     chain reverse_path {{ type filter hook prerouting priority 10;
         {NEIGHBOURS}; fib saddr . mark . iif oif missing drop; }}
 }}"""
-
-
-def load(namespace, text):
-    namespace.run("nft -f -", stdin=text)
 
 
 def nat(rule, hook="postrouting"):

@@ -3,7 +3,6 @@
 import os
 import socket
 import struct
-import threading
 from functools import partial
 
 import pytest
@@ -22,8 +21,9 @@ from support.capture import (
     family_of,
     join,
     make_router,
-    receive,
     route_by_default,
+    sacks_lose_timestamps,
+    send_bulk,
 )
 from warpproxy.capture.segments import Ends, Segment
 
@@ -31,14 +31,6 @@ ESP, GTP_U = 50, 2152
 OTHER_DSCP = """table inet watch { chain c { type filter hook prerouting priority 0;
     iifname eth0 meta length > 200 meta l4proto tcp jump data; }
     chain data { ip dscp %s return; ip6 dscp %s return; counter; }; }"""
-
-
-def send_bulk(source, target, size=1 << 20):
-    message = os.urandom(size)
-    sender = threading.Thread(target=source.sendall, args=(message,))
-    sender.start()
-    assert receive(target, size) == message
-    sender.join()
 
 
 @pytest.mark.parametrize("place", ["gateway", "outbound"])
@@ -125,12 +117,25 @@ def test_a_later_change_of_dscp_is_followed(shared, place):
     assert captured(proxy) == 2
 
 
+@everywhere
+def test_the_sacks_of_each_outer_leg_lose_their_timestamps(shared, place):
+    network, proxy = shared
+    host = network.host_of(place)
+    for address in SERVER.values():
+        client, server = network.connect(network.listen(address))
+        if place != "inbound":
+            assert sacks_lose_timestamps(host, client, network.server, server)
+        if place != "outbound":
+            assert sacks_lose_timestamps(host, server, network.client, client)
+    assert captured(proxy) == 2
+
+
 def test_a_firewalls_mss_clamp_holds_on_both_legs(network):
     clamp = "type filter hook forward priority 0; tcp flags syn tcp option maxseg size set 1100"
     network.site.run("nft -f -", stdin=f"table inet mss {{ chain c {{ {clamp}; }}; }}")
     proxy = network.start("gateway")
     for sock in network.connect(network.listen()):
-        assert sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG) == 1100
+        assert sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG) == 1100 - 12  # timestamps
     converse(*network.connect(network.listen()))
     assert captured(proxy) == 2
 

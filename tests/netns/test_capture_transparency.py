@@ -43,9 +43,8 @@ def test_a_connection_looks_direct(shared, place):
         if place == "gateway":
             assert server.getpeername() == client.getsockname()
         converse(client, server)
-        # Only a leg that stays on one host keeps them.
-        assert has_timestamps(client) == (place == "outbound")
-        assert has_timestamps(server) == (place == "inbound")
+        assert has_timestamps(client)
+        assert has_timestamps(server)
 
         client.shutdown(socket.SHUT_WR)
         assert server.recv(1) == b""

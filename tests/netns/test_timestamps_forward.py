@@ -1,13 +1,16 @@
-"""Timestamp stripping in a running `--forward` proxy."""
+"""The timestamp rules of a running proxy."""
 
 import signal
-from dataclasses import replace
-from ipaddress import ip_address
 
 from support import wait_until
-from support.capture import SERVER, SITE_LAN, converse, has_timestamps
-from warpproxy.congestion import PathStatus, Verdict
-from warpproxy.proxy.timestamps import fast_peers
+from support.capture import (
+    SERVER,
+    SITE_LAN,
+    clock_is_coarse,
+    converse,
+    has_timestamps,
+    sacks_lose_timestamps,
+)
 
 
 def legs_with_timestamps(network, port, listener):
@@ -22,8 +25,10 @@ def legs_with_timestamps(network, port, listener):
 def test_proxies_side_by_side_keep_their_own_settings(network, start_proxy, tmp_path):
     listener = network.listen(port=80)
     config = tmp_path / "warpproxy.toml"
-    config.write_text(f'[[path]]\nnetwork = "{SERVER[4]}"\ntimestamps = "keep"')
-    settings = {8001: [], 8002: ["--timestamps", "keep"], 8003: ["--config", config]}
+    config.write_text(
+        f'timestamps = "strip"\n[[path]]\nnetwork = "{SERVER[4]}"\ntimestamps = "keep"'
+    )
+    settings = {8001: ["--timestamps", "strip"], 8002: [], 8003: ["--config", config]}
     proxies = {
         port: start_proxy(
             f"--forward=0.0.0.0:{port}={SERVER[4]}:80", *flags, namespace=network.site, wait=False
@@ -38,6 +43,12 @@ def test_proxies_side_by_side_keep_their_own_settings(network, start_proxy, tmp_
         8003: [False, True],
     }
     assert all(map(has_timestamps, network.connect(listener))), "a routed connection is not ours"
+    client = network.socket(network.client, SITE_LAN[4])
+    client.connect((SITE_LAN[4], 8002))
+    with listener.accept()[0] as server:
+        assert sacks_lose_timestamps(network.site, client, network.server, server)
+        assert sacks_lose_timestamps(network.site, server, network.client, client)
+    network.site.run("nft delete table inet site")
 
     config.write_text(
         'timestamps = "keep"\n[[path]]\nnetwork = "10.2.0.0/24"\ntimestamps = "strip"'
@@ -52,14 +63,15 @@ def test_proxies_side_by_side_keep_their_own_settings(network, start_proxy, tmp_
     assert network.site.run("nft list ruleset") == ""
 
 
-def test_only_a_clear_path_near_the_bound_is_spared():
-    blank = PathStatus(**dict.fromkeys(PathStatus.__slots__, 0))
-    fast = replace(
-        blank, peer="10.0.0.1", verdict=Verdict.CLEAR, delivery_rate_bps=9.5e8, base_rtt_us=5000
-    )
-    others = [
-        replace(fast, peer="10.0.0.2", verdict=Verdict.JITTER),
-        replace(fast, peer="10.0.0.3", delivery_rate_bps=1e8),
-        replace(fast, peer="10.0.0.4", base_rtt_us=100),
-    ]
-    assert fast_peers([fast, *others]) == {ip_address("10.0.0.1")}
+def test_a_flow_keeps_its_rules_and_its_coarse_clock_through_a_handover(network, start_proxy):
+    listener = network.listen(port=80)
+    forward = f"--forward=0.0.0.0:8001={SERVER[4]}:80"
+    old = start_proxy(forward, namespace=network.site)
+    client = network.socket(network.client, SITE_LAN[4])
+    client.connect((SITE_LAN[4], 8001))
+    with listener.accept()[0] as server:
+        assert sacks_lose_timestamps(network.site, client, network.server, server)
+        start_proxy(forward, "--take-over", old.process.pid, namespace=network.site, wait=False)
+        wait_until(lambda: converse(client, server) or old.process.poll() == 0, 30)
+        assert clock_is_coarse(client, network.server, server)
+        assert sacks_lose_timestamps(network.site, client, network.server, server)

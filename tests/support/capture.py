@@ -2,9 +2,12 @@
 
 import itertools
 import os
+import re
 import socket
 import struct
 import subprocess
+import threading
+import time
 from collections import Counter
 from contextlib import ExitStack
 
@@ -182,3 +185,60 @@ class Network(ExitStack):
         before = captured(proxy)
         converse(*self.connect(listener, **options))
         return captured(proxy) > before
+
+
+def load(namespace, text):
+    namespace.run("nft -f -", stdin=text)
+
+
+def chain(namespace, hook, *rules, priority=0, kind="filter"):
+    """Adds rules to the host's own table, `inet site`."""
+    body = "\n".join([f"type {kind} hook {hook} priority {priority};", *rules])
+    load(namespace, f"table inet site {{\nchain {kind}_{hook}_{abs(priority)} {{\n{body}\n}}\n}}")
+
+
+def counted(namespace):
+    """The packets of each counter in `inet site`, by its rule's comment."""
+    listing = namespace.run("nft list table inet site")
+    found = re.findall(r'counter packets (\d+) .*comment "(\w+)"', listing)
+    return {name: int(packets) for packets, name in found}
+
+
+def send_bulk(source, target, size=1 << 20):
+    message = os.urandom(size)
+    sender = threading.Thread(target=source.sendall, args=(message,))
+    sender.start()
+    assert receive(target, size) == message
+    sender.join()
+
+
+def sacks_lose_timestamps(host, sending, far_host, receiving):
+    """Has `far_host` lose some data, and looks at the ACKs after the proxy's rules on `host`."""
+    for namespace in (host, far_host):
+        load(namespace, "table inet site {}\ndelete table inet site")
+    chain(far_host, "input", "iif != lo meta length > 500 numgen inc mod 1000 0 drop")
+    sack, stamped = "iif != lo tcp option sack", "tcp option timestamp"
+    chain(
+        host,
+        "input",
+        f'{sack} exists {stamped} exists counter comment "kept"',
+        f'{sack} exists {stamped} missing counter comment "blanked"',
+        f'{sack} missing {stamped} missing tcp flags & rst == 0 counter comment "others"',
+        priority=1000,
+    )
+    send_bulk(sending, receiving, 100_000)
+    counts = counted(host)
+    assert not counts["others"]
+    assert bool(counts["kept"]) != bool(counts["blanked"]), counts
+    return bool(counts["blanked"])
+
+
+def clock_is_coarse(sending, far_host, receiving):
+    """Whether the low nine bits of the timestamp stand still while time passes."""
+    load(far_host, "table inet site {}\ndelete table inet site")
+    fine = "iif != lo tcp option timestamp tsval & 511 != 511"
+    chain(far_host, "input", f'{fine} counter comment "fine"')
+    for _ in range(3):
+        converse(sending, receiving)
+        time.sleep(0.002)
+    return not counted(far_host)["fine"]

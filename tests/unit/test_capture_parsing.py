@@ -1,12 +1,14 @@
 """Selectors, logged packets and netlink, against any input."""
 
 import struct
+from ipaddress import IPv4Address, IPv4Network
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from warpproxy.capture import netlink
+from warpproxy.capture.prefixes import ranges_by_value
 from warpproxy.capture.segments import Ends, Segment
 from warpproxy.config import ConfigSources
 from warpproxy.config.capture import Selector
@@ -110,3 +112,20 @@ def test_netlink_attributes(values, noise):
 def test_kernel_versions():
     releases = ("5.15.0-105-generic", "6.0.19", "6.1.0-18-amd64", "6.12.1", "10.0-rc1")
     assert [kernel(release).status for release in releases] == ["fail"] * 2 + ["ok"] * 3
+
+
+@quick
+@given(st.lists(st.tuples(st.integers(0, 63), st.integers(26, 32), st.integers(0, 2)), max_size=12))
+def test_ranges_agree_with_the_longest_prefix(drawn):
+    values = {IPv4Network((host, length), strict=False): value for host, length, value in drawn}
+    found = [
+        (host, value)
+        for value, ranges in ranges_by_value(values.items()).items()
+        for first, last in (map(IPv4Address, text.split("-")) for text in ranges)
+        for host in range(int(first), int(last) + 1)
+    ]
+    assert sorted(found) == [
+        (host, values[max(holding, key=lambda network: network.prefixlen)])
+        for host in range(64)
+        if (holding := [network for network in values if IPv4Address(host) in network])
+    ]

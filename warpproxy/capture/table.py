@@ -35,6 +35,15 @@ def tables() -> dict[int, bool]:
     return found
 
 
+def set_keys(slot: int, name: str) -> list[list[str | int]]:
+    """The parts of each key in a set whose elements expire. Raises NftablesError."""
+    listing = shared_nftables().listing(f"list set {table_name(slot)} {name}")
+    keys = (
+        each["elem"]["val"] for entry in listing for each in entry.get("set", {}).get("elem", ())
+    )
+    return [key["concat"] if isinstance(key, dict) else [key] for key in keys]
+
+
 class OwnedTable:
     """A table that no other process can change, and that the kernel removes when this one dies.
 

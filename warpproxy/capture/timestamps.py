@@ -1,103 +1,154 @@
-"""Rules that strip the TCP timestamp option from the SYNs of the proxy's own connections.
+"""Rules that keep PAWS from dropping the reordered segments of the proxy's own connections.
 
-With timestamps, a sender drops every ACK that arrives out of order as an old duplicate (PAWS),
-SACK blocks and all, and then resends what had arrived. One SYN without the option turns them off
-for that connection, both ways.
+PAWS takes a segment whose timestamp is older than the last one accepted for an old duplicate. That
+hits an ACK that a later ACK has overtaken, and data that a retransmission has overtaken. So:
+
+- The option is blanked in arriving ACKs that have SACK blocks and no data.
+- From its first such ACK, a connection's clock ticks coarsely on the wire.
+
+docs/timestamps.md has the reasons.
 """
 
 from collections.abc import Iterator, Sequence
 from ipaddress import IPv4Address, IPv6Address
 
 from warpproxy.capture.marks import Kind, mark
+from warpproxy.capture.prefixes import ranges_by_value
 from warpproxy.config import Config
 
-#: Without timestamps a port cannot be used again during TIME_WAIT, which lasts 60 s. Under `auto`
-#: a peer's connections beyond this rate keep theirs, so at most 7,000 ports are tied up for it.
-STRIPS_PER_S = 100
-STRIP_BURST = 1000
-#: How long `auto` keeps timestamps for a peer whose path has proved fast and clear.
-FAST_PEER_S = 600
-
-#: The chains that hold rules. A reload replaces them.
-CHAINS = tuple(
-    f"timestamps_{name}"
-    for name in ("in", "out", "listeners", "saddr", "daddr", "auto_saddr", "auto_daddr")
-)
-_FAMILIES = ((4, "ip"), (6, "ip6"))
+_CHAINS = ("in", "out", "sack", "auto", "blank", "echo", "strip_saddr", "strip_daddr")
+#: A reload replaces their rules.
+CHAINS = tuple(f"timestamps_{name}" for name in _CHAINS)
+_FAMILIES = {4: "ip", 6: "ip6"}
+_IP_HEADER_BYTES = {4: 20, 6: 40}
+#: In words of four bytes. The least holds a timestamp and one SACK block.
+_DATA_OFFSETS = range(10, 16)
 _SYN = "tcp flags & (syn | ack) == syn"
-_STRIP = "reset tcp option timestamp"
+_BLANK = "reset tcp option timestamp"
+#: A power of two. RFC 7323 allows up to a second, and wants a tick for each 2 GB: 33 Gbit/s here.
+TICK_MS = 512
+#: A connection that has sent nothing for this long is past its tick, and has its own clock back.
+_COARSE_S = 5
+_BEFORE_NAT, _AFTER_NAT = -400, 900
 
 Listener = tuple[IPv4Address | IPv6Address, int]
 
 
-def strips_anything(config: Config) -> bool:
-    settings = {config.timestamps, *(path.timestamps for path in config.path)}
-    return not config.observe_only and bool(settings & {"auto", "strip"})
+def needs_rules(config: Config) -> bool:
+    return not config.observe_only and _settings(config) != {"keep"}
+
+
+def coarse_set(version: int) -> str:
+    """The connections with a coarse clock: the local address and port, then the peer's."""
+    return f"coarse_clocks{version}"
 
 
 def sets() -> str:
     return "\n".join(
-        f"set fast_peers{version} {{ type ipv{version}_addr; flags timeout; size 4096; "
-        f"timeout {FAST_PEER_S}s; }}\n"
-        f"set strip_budget{version} {{ type ipv{version}_addr; flags dynamic, timeout; "
-        f"size 16384; timeout {STRIP_BURST // STRIPS_PER_S}s; }}"
-        for version, _ in _FAMILIES
+        f"set {coarse_set(v)} {{ type ipv{v}_addr . inet_service . ipv{v}_addr . inet_service; "
+        f"flags dynamic, timeout; timeout {_COARSE_S}s; size 65535; }}"
+        for v in _FAMILIES
     )
 
 
 def chains(config: Config, slot: int, listeners: Sequence[Listener]) -> str:
-    """`listeners` are those of --forward. The transparent modes' SYNs are known by their marks."""
-    return "\n".join(_chains(config, slot, listeners))
+    """`listeners` are those of --forward. The proxy's other sockets are known by their marks."""
+    rules: dict[str, list[str]] = {name: [] for name in _CHAINS}
+    rules["in"].append(f"type filter hook input priority {_AFTER_NAT};")
+    rules["out"].append(f"type filter hook output priority {_BEFORE_NAT};")
+    # Whatever the settings, so that no clock steps back at a reload.
+    found = [*_coarse_clocks()]
+    if "auto" in _settings(config):
+        found += _auto(config, slot, listeners)
+    if "strip" in _settings(config):
+        found += _strip(config, slot, listeners)
+    for chain, rule in found:
+        rules[chain].append(rule)
+    return "\n".join(
+        "\n".join([f"chain timestamps_{name} {{", *lines, "}"]) for name, lines in rules.items()
+    )
 
 
-def _chains(config: Config, slot: int, listeners: Sequence[Listener]) -> Iterator[str]:
+def _coarse_clocks() -> Iterator[tuple[str, str]]:
+    stamp = "tcp option timestamp"
+    for version, ip in _FAMILIES.items():
+        coarse = f"@{coarse_set(version)}"
+        leaving = f"{ip} saddr . tcp sport . {ip} daddr . tcp dport"
+        arriving = f"{ip} daddr . tcp dport . {ip} saddr . tcp sport"
+        yield "blank", f"{stamp} exists add {coarse} {{ {arriving} }}"
+        # Up, so that the clock does not step back.
+        rounding = f"{stamp} tsval set {stamp} tsval | {TICK_MS - 1}"
+        yield "out", f"{leaving} {coarse} update {coarse} {{ {leaving} }} {rounding}"
+        yield "in", f"{arriving} {coarse} jump timestamps_echo"
+        # A SYN cookie keeps the new connection's options in the low bits.
+        yield "echo", f"{_SYN} delete {coarse} {{ {arriving} }}"
+    # The echo of a coarse clock measures nothing. The kernel takes zero for no echo.
+    yield "echo", f"{stamp} tsecr set 0"
+    yield "blank", _BLANK
+
+
+def _auto(config: Config, slot: int, listeners: Sequence[Listener]) -> Iterator[tuple[str, str]]:
+    for match in _pure_sacks():
+        yield "in", f"{match} iif != lo goto timestamps_sack"
+    legs = _marks(slot, Kind.FORWARD_LEG, Kind.SERVER_LEG, Kind.CLIENT_LEG)
+    for match in (f"socket mark {legs}", *_to_listeners(listeners)):
+        yield "sack", f"{match} goto timestamps_auto"
+    for rule in _for_peers(config, "auto", "saddr", "goto timestamps_blank"):
+        yield "auto", rule
+
+
+def _strip(config: Config, slot: int, listeners: Sequence[Listener]) -> Iterator[tuple[str, str]]:
+    admitted = _marks(slot, Kind.ADMITTED_REMOTE, Kind.ADMITTED_LOCAL)
+    for match in (f"meta mark {admitted}", *_to_listeners(listeners)):
+        yield "in", f"{_SYN} {match} goto timestamps_strip_saddr"
+    dialling = _marks(slot, Kind.FORWARD_LEG, Kind.SERVER_LEG)
+    yield "out", f"{_SYN} meta mark {dialling} goto timestamps_strip_daddr"
     for peer in ("saddr", "daddr"):
-        yield f"chain timestamps_auto_{peer} {{"
-        if peer == "daddr":
-            yield "oif lo return"
-        else:
-            yield f"iif lo meta mark != {mark(slot, Kind.ADMITTED_REMOTE):#x} return"
-        for version, ip in _FAMILIES:
-            yield f"{ip} {peer} @fast_peers{version} return"
-            yield (
-                f"update @strip_budget{version} {{ {ip} {peer} "
-                f"limit rate {STRIPS_PER_S}/second burst {STRIP_BURST} packets }} {_STRIP}"
-            )
-        yield "}"
-        yield f"chain timestamps_{peer} {{"
-        yield from _choose_by_peer(config, peer)
-        yield "}"
-
-    yield "chain timestamps_out { type filter hook output priority 900;"
-    for kind in (Kind.FORWARD_LEG, Kind.SERVER_LEG):
-        yield f"meta mark {mark(slot, kind):#x} {_SYN} goto timestamps_daddr"
-    yield "}"
-
-    yield "chain timestamps_in { type filter hook input priority 900;"
-    yield f"{_SYN} goto timestamps_listeners"
-    yield "}"
-
-    yield "chain timestamps_listeners {"
-    for kind in (Kind.ADMITTED_REMOTE, Kind.ADMITTED_LOCAL):
-        yield f"meta mark {mark(slot, kind):#x} goto timestamps_saddr"
-    for address, port in listeners:
-        if address.is_unspecified:
-            local = f"meta nfproto ipv{address.version}"
-        else:
-            # By its bytes, which leaves out a scope.
-            local = f"{dict(_FAMILIES)[address.version]} daddr {type(address)(address.packed)}"
-        yield f"{local} tcp dport {port} goto timestamps_saddr"
-    yield "}"
+        for rule in _for_peers(config, "strip", peer, _BLANK):
+            yield f"strip_{peer}", rule
 
 
-def _choose_by_peer(config: Config, peer: str) -> Iterator[str]:
-    actions = {
-        "keep": "return",
-        "strip": f"{_STRIP} return",
-        "auto": f"goto timestamps_auto_{peer}",
-    }
-    if any(path.timestamps for path in config.path):
-        for path in sorted(config.path, key=lambda path: -path.network.prefixlen):
-            ip = dict(_FAMILIES)[path.network.version]
-            yield f"{ip} {peer} {path.network} {actions[path.timestamps or config.timestamps]}"
-    yield actions[config.timestamps]
+def _settings(config: Config) -> set[str]:
+    return {config.timestamps, *(path.timestamps or config.timestamps for path in config.path)}
+
+
+def _marks(slot: int, *kinds: Kind) -> str:
+    return f"{{ {', '.join(hex(mark(slot, kind)) for kind in kinds)} }}"
+
+
+def _pure_sacks() -> Iterator[str]:
+    """A segment has no data if its length is that of its headers. Most fail the first test."""
+    for version, ip_bytes in _IP_HEADER_BYTES.items():
+        lengths = {ip_bytes + 4 * words: words for words in _DATA_OFFSETS}
+        # The byte that holds the data offset: nftables 1.0.6 misplaces `tcp doff` in a key.
+        sizes = ", ".join(f"{length} . {words << 4:#x}" for length, words in lengths.items())
+        yield (
+            f"meta length {min(lengths)}-{max(lengths)} meta nfproto ipv{version} "
+            f"tcp flags & (fin | syn | rst | ack) == ack tcp option sack exists "
+            f"meta length . @th,96,8 & 0xf0 {{ {sizes} }}"
+        )
+
+
+def _to_listeners(listeners: Sequence[Listener]) -> Iterator[str]:
+    for version, ip in _FAMILIES.items():
+        own = [(address, port) for address, port in listeners if address.version == version]
+        if ports := {str(port) for address, port in own if address.is_unspecified}:
+            yield f"meta nfproto ipv{version} tcp dport {{ {', '.join(sorted(ports))} }}"
+        # By its bytes, which leaves out a scope.
+        if ends := {f"{type(a)(a.packed)} . {port}" for a, port in own if not a.is_unspecified}:
+            yield f"{ip} daddr . tcp dport {{ {', '.join(sorted(ends))} }}"
+
+
+def _for_peers(config: Config, setting: str, peer: str, action: str) -> Iterator[str]:
+    """Acts for the peers that have this setting, with one look-up for any number."""
+    is_default = config.timestamps == setting
+    for version, ip in _FAMILIES.items():
+        exceptions = ranges_by_value(
+            (path.network, ((path.timestamps or config.timestamps) == setting) != is_default)
+            for path in config.path
+            if path.network.version == version
+        ).get(True)
+        if exceptions:
+            yield f"{ip} {peer} {{ {', '.join(exceptions)} }} {'return' if is_default else action}"
+    if is_default:
+        yield action

@@ -1,10 +1,11 @@
 """The new process's view of the one that it replaces. Every call blocks."""
 
 import socket
+from collections.abc import Callable
 from typing import Self
 
 from warpproxy.handover.channel import FORMAT_VERSION, Channel, HandoverError, address_of
-from warpproxy.relay import Mode, Relay
+from warpproxy.relay import Mode
 from warpproxy.relay.saved import SavedFlow
 
 
@@ -42,7 +43,7 @@ class Predecessor(Channel):
                 return inherited
             inherited.update(zip(message["names"], sockets, strict=True))
 
-    def take_flows(self, relay: Relay) -> int:
+    def take_flows(self, restore: Callable[[SavedFlow], None]) -> int:
         """Say that we are serving, and take every flow. Returns how many."""
         self.send({"kind": "ready"})
         count = 0
@@ -62,7 +63,7 @@ class Predecessor(Channel):
                     flow.close()
                 raise
             for flow in flows:
-                relay.restore(flow)
+                restore(flow)
             count += len(flows)
             if message["kind"] == "done":
                 return count

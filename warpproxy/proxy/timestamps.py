@@ -1,26 +1,20 @@
-"""Keeps the timestamp rules in step with the config, and with what the paths turn out to be."""
+"""Keeps the timestamp rules in step with the config."""
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import socket
-from collections.abc import Iterable
-from ipaddress import IPv4Address, IPv6Address, ip_address
+from ipaddress import ip_address
 
 from warpproxy.capture import timestamps
 from warpproxy.capture.marks import Kind
 from warpproxy.capture.nftables import NftablesError
+from warpproxy.capture.table import set_keys, tables
 from warpproxy.config import Config
-from warpproxy.congestion import PathStatus, Verdict
 from warpproxy.runtime import Component, Runtime
 
 log = logging.getLogger(__name__)
-
-#: Near the bound that guards a connection without timestamps against sequence wrap.
-FAST_PATH_BPS = 800e6
-#: The bound does not apply below this RTT.
-BOUNDED_RTT_US = 1000
-SURVEY_INTERVAL_S = 5
 
 
 class TimestampStripper(Component):
@@ -28,57 +22,45 @@ class TimestampStripper(Component):
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
-        self._survey: asyncio.Task[None] | None = None
+        #: Empty until there are rules. They go with the runtime's table.
+        self._chains = ""
 
     async def start(self) -> None:
         await self.reload(self.runtime.config)
+        if self._chains and self.runtime.shared_with_peer:
+            self._inherit_coarse_clocks()
+
+    def _inherit_coarse_clocks(self) -> None:
+        """Else they would step back when the old table goes, and stall their flows for a tick."""
+        table = self.runtime.table
+        for slot, version in itertools.product(tables().keys() - {table.slot}, (4, 6)):
+            name = timestamps.coarse_set(version)
+            # A process that has no such rules has no such set.
+            with contextlib.suppress(NftablesError):
+                if keys := set_keys(slot, name):
+                    table.add_elements(name, [" . ".join(map(str, key)) for key in keys])
 
     async def reload(self, config: Config) -> None:
         runtime = self.runtime
-        is_installed = runtime.dial_mark != 0
-        if not is_installed and not timestamps.strips_anything(config):
+        if not self._chains and not timestamps.needs_rules(config):
             runtime.timestamps_problem = None
             return
         listeners = await _forward_listeners(config)
         try:
             chains = timestamps.chains(config, runtime.table.slot, listeners)
-            if is_installed:
-                runtime.table.define(chains, replacing=timestamps.CHAINS)
-            else:
+            if not self._chains:
                 runtime.table.define(f"{timestamps.sets()}\n{chains}")
+            elif chains != self._chains:
+                runtime.table.define(chains, replacing=timestamps.CHAINS)
         except NftablesError as error:
-            if is_installed:
+            if self._chains:
                 raise
             runtime.timestamps_problem = str(error)
             log.warning("TCP timestamps stay on, which slows links that reorder: %s", error)
             return
+        self._chains = chains
         runtime.timestamps_problem = None
         runtime.dial_mark = runtime.table.mark(Kind.FORWARD_LEG)
-        self._survey = self._survey or asyncio.create_task(self._survey_paths())
-
-    async def stop(self) -> None:
-        """The rules go with the runtime's table."""
-        if self._survey:
-            self._survey.cancel()
-
-    async def _survey_paths(self) -> None:
-        while True:
-            await asyncio.sleep(SURVEY_INTERVAL_S)
-            for peer in fast_peers(self.runtime.congestion.paths()):
-                # A full set only means that this peer is treated like any other.
-                with contextlib.suppress(NftablesError):
-                    self.runtime.table.add_elements(f"fast_peers{peer.version}", [str(peer)])
-
-
-def fast_peers(paths: Iterable[PathStatus]) -> set[IPv4Address | IPv6Address]:
-    """Peers for which stripping gains nothing, and costs the rate above the bound."""
-    return {
-        ip_address(path.peer)
-        for path in paths
-        if path.verdict is Verdict.CLEAR
-        and path.delivery_rate_bps >= FAST_PATH_BPS
-        and path.base_rtt_us >= BOUNDED_RTT_US
-    }
 
 
 async def _forward_listeners(config: Config) -> list[timestamps.Listener]:

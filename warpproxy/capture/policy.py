@@ -40,7 +40,10 @@ class Policy:
         """`policy_DIRECTION` returns, or goes on to `hold_DIRECTION`."""
         rate = self.config.max_syns_per_s
         for direction in self.directions:
+            # warpproxy.gain fills this chain, and sends a SYN direct by accepting it there.
+            yield f"chain holdout_{direction} {{\n}}"
             yield f"chain limit_{direction} {{"
+            yield f"jump holdout_{direction}"
             yield f"limit rate {rate}/second burst {rate} packets goto hold_{direction}"
             yield f'counter comment "{OVER_RATE}"'
             yield "}"

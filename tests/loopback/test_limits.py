@@ -95,26 +95,16 @@ def test_out_of_descriptors(host):
         assert wire.metric("warpproxy_pipe_shortages_total") > 0
 
 
-def test_out_of_pipes_copies_and_idle_pipes_are_closed():
+def test_stalled_flows_need_no_pipe_and_idle_pipes_are_closed():
     with forward_wire("--workers", 1, env={"WARPPROXY_RELAY_MAX_PIPES": "1"}) as wire:
         stalled = [wire.connect() for _ in range(3)]
         sent = [fill(sender, BULK, 0.1) for sender, _ in stalled]
-        assert wire.metric("warpproxy_pipes") == 1
-        assert wire.metric("warpproxy_pipe_shortages_total") > 0
+        assert wire.metric("warpproxy_pipe_shortages_total") == 0
         for (_, reader), size in zip(stalled, sent, strict=True):
             assert read_exactly(reader, size) == BULK[:size]
         assert wire.metric('warpproxy_relayed_bytes_total{direction="to_server"}') == sum(sent)
         assert 0 < wire.metric("warpproxy_spliced_bytes_total") < sum(sent)
         wait_until(lambda: wire.metric("warpproxy_pipes") == 0)
-
-
-def test_a_pipe_never_carries_one_flows_bytes_to_another():
-    with forward_wire("--workers", 1, env={"WARPPROXY_RELAY_MAX_PIPES": "1"}) as wire:
-        sender, reader = wire.connect()
-        fill(sender, bytes(len(BULK)), 0.1)
-        reset(reader)
-        wait_until(lambda: wire.flow_count() == 0)
-        assert_carries_bulk(*wire.connect())
 
 
 @pytest.fixture
@@ -234,6 +224,6 @@ def test_the_backlog_behind_a_slow_reader_is_a_fraction_of_a_second(pump):
             sent += fill(sender, memoryview(BULK)[sent:], 0.02)
             received += len(read_exactly(reader, 80_000))
             backlogs.append(sent - unacknowledged_bytes(sender) - unread_bytes(reader) - received)
-        assert 0 < sorted(backlogs[-15:])[7] < 1_200_000
+        assert 0 < sorted(backlogs[-15:])[7] < 600_000
         in_background(send_and_end, sender, BULK[sent:])
         assert read_to_end(reader) == (BULK[received:], "end")

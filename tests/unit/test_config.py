@@ -181,8 +181,9 @@ def test_any_variable_is_read_or_refused(name, value):
 
 
 def test_the_descriptor_budget():
-    assert budget.plan(RelayConfig(workers=2), 20_000) == budget.Budget(2, 9485, 256)
-    assert budget.plan(RelayConfig(workers=2), 1024) == budget.Budget(2, 413, 32)
+    config = RelayConfig(workers=2, max_buffer_bytes=1 << 30)
+    assert budget.plan(config, 20_000) == budget.Budget(2, 9485, 256, 1 << 30)
+    assert budget.plan(config, 1024) == budget.Budget(2, 413, 32, 1 << 30)
     with pytest.raises(WarpproxyError, match="raise `ulimit -n`"):
         budget.plan(RelayConfig(max_flows=600), 1024)
 

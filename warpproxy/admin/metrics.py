@@ -70,6 +70,11 @@ class _ProxyCollector(Collector):
         yield _counters(
             "flows_refused", "Connections refused or bypassed at a limit.", "limit", refused
         )
+        yield _gauge("buffer_bytes", "Buffer memory that flows have reserved.", stats.buffer_bytes)
+        yield _gauge("max_buffer_bytes", "The limit on that.", stats.max_buffer_bytes)
+        yield _counter(
+            "buffer_shortages", "Times that the limit cut a flow's buffers.", stats.buffer_shortages
+        )
         yield _gauge("pipes", "Open pipes for splice().", stats.pipes)
         yield _gauge("max_pipes", "The limit on pipes.", stats.max_pipes)
         yield _counter(

@@ -12,6 +12,7 @@ class RelayConfig(Section):
 
     workers: int | None = Field(default=None, ge=1, le=64)
     max_flows: int | None = Field(default=None, ge=1, le=1 << 20)
+    max_buffer_bytes: int | None = Field(default=None, ge=1 << 20, le=1 << 40)
     splice: bool = True
     max_pipes: int | None = Field(default=None, ge=0, le=1 << 16)
     pipe_bytes: int = Field(default=1 << 20, ge=4096, le=16 << 20)

@@ -1,6 +1,7 @@
 from typing import TypedDict, type_check_only
 
 from warpproxy.config.relay import RelayConfig
+from warpproxy.relay.budget import Budget
 from warpproxy.relay.saved import FlowState
 
 @type_check_only
@@ -12,6 +13,8 @@ class Counters(TypedDict):
     bytes_spliced: int
     pipes: int
     pipe_shortages: int
+    reserved_bytes: int
+    buffer_shortages: int
     #: errno (0 for the flow limit), how often, and the last target as a packed sockaddr.
     failures: list[tuple[int, int, bytes]]
 
@@ -24,11 +27,11 @@ class Engine:
     def release(self) -> None:
         """Reset every flow and close every descriptor, once every `run` has returned."""
 
-    def configure(
-        self, config: RelayConfig, max_flows: int, max_pipes: int, congestion: bytes
-    ) -> None: ...
+    def configure(self, config: RelayConfig, budget: Budget, congestion: bytes) -> None: ...
     def prepare(self, fd: int) -> None: ...
-    def set_listener(self, index: int, fd: int, target: bytes, dial_mark: int) -> None:
+    def set_listener(
+        self, index: int, fd: int, target: bytes, dial_mark: int, segment_limit_bytes: int
+    ) -> None:
         """Accept on a borrowed descriptor and dial a packed sockaddr. -1 stops that."""
 
     def adopt(

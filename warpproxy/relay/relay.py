@@ -11,7 +11,7 @@ from collections import Counter
 from warpproxy.config import Address
 from warpproxy.config.relay import RelayConfig
 from warpproxy.errors import WarpproxyError
-from warpproxy.relay import budget, sockaddr
+from warpproxy.relay import budget, loopback, sockaddr
 from warpproxy.relay._engine import Engine
 from warpproxy.relay.failures import FLOW_LIMIT_REACHED, LIMITS, FailureLog
 from warpproxy.relay.saved import FlowState, SavedFlow
@@ -58,9 +58,7 @@ class Relay:
         """Apply new settings. Socket options change for sockets prepared from now on."""
         same_workers = config.model_copy(update={"workers": len(self._workers)})
         self._budget = budget.plan(same_workers, self._descriptors)
-        self._engine.configure(
-            config, self._budget.max_flows, self._budget.max_pipes, self._congestion_name
-        )
+        self._engine.configure(config, self._budget, self._congestion_name)
 
     def close(self) -> None:
         """Stop the workers, and reset the flows that are left."""
@@ -89,12 +87,15 @@ class Relay:
             taken = set(self._listener_slots.values())
             self._listener_slots[listener] = next(n for n in itertools.count() if n not in taken)
         slot = self._listener_slots[listener]
-        self._engine.set_listener(slot, listener.fileno(), sockaddr.pack(target), dial_mark)
+        limit_bytes = loopback.segment_limit_bytes(target.host)
+        self._engine.set_listener(
+            slot, listener.fileno(), sockaddr.pack(target), dial_mark, limit_bytes
+        )
 
     def stop_forwarding(self, listener: socket.socket) -> None:
         """After this the listener may be closed. Its flows go on."""
         if listener in self._listener_slots:
-            self._engine.set_listener(self._listener_slots.pop(listener), -1, b"", 0)
+            self._engine.set_listener(self._listener_slots.pop(listener), -1, b"", 0, 0)
 
     def has_room(self, dials_under_way: int = 0) -> bool:
         """Whether one more flow fits. If not, the connection is counted as refused."""
@@ -212,4 +213,7 @@ class Relay:
             max_pipes=self._budget.max_pipes,
             pipe_shortages=sum(worker["pipe_shortages"] for worker in workers),
             workers=len(workers),
+            buffer_bytes=sum(worker["reserved_bytes"] for worker in workers),
+            max_buffer_bytes=self._budget.max_buffer_bytes,
+            buffer_shortages=sum(worker["buffer_shortages"] for worker in workers),
         )

@@ -60,3 +60,8 @@ class RelayStats:
     #: Times that bulk data was copied because no pipe was to be had.
     pipe_shortages: int
     workers: int
+    #: What flows may hold in socket buffers and pipes just now, beyond their allowances.
+    buffer_bytes: int = 0
+    max_buffer_bytes: int = 0
+    #: Times that a flow got smaller buffers than its rate asked for.
+    buffer_shortages: int = 0

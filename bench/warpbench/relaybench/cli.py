@@ -12,7 +12,7 @@ import click
 from warpbench.cli.measure import default_output
 from warpbench.errors import BenchError
 from warpbench.namespaces import isolate_process
-from warpbench.relaybench import relays, workloads
+from warpbench.relaybench import relays, staleness, workloads
 from warpbench.relaybench.relays import OURS, PEERS, Options, Rig
 from warpbench.relaybench.results import ROWS, RelayResults, judge, summarise
 from warpbench.relaybench.workloads import Figures
@@ -26,7 +26,7 @@ _TIMED: dict[str, Callable[[Rig, float], Figures]] = {
     "round-trip": workloads.round_trip,
     "connections": workloads.connections,
 }
-_WORKLOADS = [*_TIMED, "idle", "paths", "start"]
+_WORKLOADS = [*_TIMED, "idle", "staleness", "paths", "start"]
 _NEEDED_DESCRIPTORS = 19_000
 
 congestion_option = click.option(
@@ -141,6 +141,9 @@ def _measure(
         for name in names:
             for flows in (900, 9000):
                 yield name, workloads.idle(name, options, flows)
+    if "staleness" in chosen and OURS in names:
+        for rate_mbps in staleness.RATES_MBPS:
+            yield OURS, staleness.beside_direct(options, rate_mbps, 6 * duration_s)
     if "paths" in chosen and OURS in names:
         yield OURS, workloads.paths(options, 1000, 8 * duration_s)
     if "start" in chosen and OURS in names:

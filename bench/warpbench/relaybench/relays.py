@@ -65,8 +65,8 @@ class Options:
     pipe_bytes: int = RelayConfig().pipe_bytes
     proxy_arguments: Sequence[str] = ()
 
-    def start_proxy(self, site: Namespace, forward: str) -> ProxyProcess:
-        arguments = ["--forward", forward, "--congestion", self.congestion, "--drain-timeout", "0"]
+    def start_proxy(self, site: Namespace, *front_end: str) -> ProxyProcess:
+        arguments = [*front_end, "--congestion", self.congestion, "--drain-timeout", "0"]
         environment = {"WARPPROXY_RELAY_PIPE_BYTES": str(self.pipe_bytes)}
         return ProxyProcess(site, [*arguments, *self.proxy_arguments], environment)
 
@@ -119,7 +119,7 @@ def running(name: str, options: Options) -> Iterator[Rig]:
 
         started_s = time.monotonic()
         if name == OURS:
-            proxy = stack.enter_context(options.start_proxy(site, FORWARD))
+            proxy = stack.enter_context(options.start_proxy(site, "--forward", FORWARD))
             proxy.wait_ready()
             pid = proxy.process.pid
         else:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel
 
 from warpbench.relaybench.relays import OURS, PEERS
+from warpbench.relaybench.staleness import RATES_MBPS
 from warpbench.report.summary import Summary, Tone
 from warpbench.results import Machine
 
@@ -56,6 +57,16 @@ ROWS = (
     Row("idle_9000_open_cpu_us_per_flow", "9,000 idle: CPU us to open each"),
     Row("idle_9000_descriptors_per_flow", "9,000 idle: descriptors each", 2),
     Row("idle_9000_cpu_pct", "9,000 idle: % of a core", 2),
+    *(
+        Row(f"age_{rate}_{key}", f"{rate} Mbit/s: {label}", required, more_is_better=more)
+        for rate in RATES_MBPS
+        for key, label, required, more in (
+            ("direct_ms", "age of data sent direct, ms", None, False),
+            ("added_ms", "added age, median, ms", 120, False),
+            ("added_p95_ms", "added age, p95, ms", 120, False),
+            ("goodput_of_direct", "goodput / direct", 0.97, True),
+        )
+    ),
     Row("paths_control_cpu_pct", "1,000 paths: control, % of a core", 10),
     Row("paths_modelled", "1,000 paths: modelled"),
     Row("start_ready_s", "start: s to ready", 1),

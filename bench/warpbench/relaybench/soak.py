@@ -90,7 +90,9 @@ def command(duration_s: float, rate: float, congestion: str) -> None:
     options = Options(congestion, proxy_arguments=to_nowhere)
     with (
         Testbed(LinkSpec.parse({"rate": 200, "rtt": 6})) as bed,
-        options.start_proxy(bed.site, f"{SITE_ADDRESS}:8000={CLIENT_ADDRESS}:8000") as proxy,
+        options.start_proxy(
+            bed.site, "--forward", f"{SITE_ADDRESS}:8000={CLIENT_ADDRESS}:8000"
+        ) as proxy,
     ):
         bed.server.ip("route add local 10.202.0.0/16 dev lo")
         bed.site.ip(f"route add 10.202.0.0/16 via {SERVER_ADDRESS}")

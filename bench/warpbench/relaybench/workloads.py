@@ -156,7 +156,7 @@ def paths(options: Options, count: int, duration_s: float) -> Figures:
     forward = f"{SITE_ADDRESS}:8000={CLIENT_ADDRESS}:8000"
     with (
         Testbed(LinkSpec.parse({"rate": 200, "rtt": 40, "buf": 40})) as bed,
-        options.start_proxy(bed.site, forward) as proxy,
+        options.start_proxy(bed.site, "--forward", forward) as proxy,
     ):
         bed.server.ip("route add local 10.202.0.0/16 dev lo")
         bed.site.ip(f"route add 10.202.0.0/16 via {SERVER_ADDRESS}")

@@ -1,7 +1,4 @@
-from libc.stdint cimport int64_t
-
-from warpproxy.relay.model cimport Leg
+from warpproxy.relay.model cimport Leg, Worker
 
 
-cdef void fit_backlog(Leg *source, Leg *sink, int64_t now_us) noexcept nogil
-cdef void start_backlog(Leg *source, Leg *sink) noexcept nogil
+cdef bint make_room(Worker *worker, Leg *source, Leg *sink) noexcept nogil

@@ -12,6 +12,7 @@ from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memset
 
 cimport warpproxy.relay.linux as linux
+from warpproxy.relay._buffers cimport largest_plain_buffer_bytes, reserve_as_found
 from warpproxy.relay._flow cimport end_flow, mature, open_flow
 from warpproxy.relay._forward cimport watch_listener
 from warpproxy.relay._legs cimport prepare_leg, read_peer, set_congestion
@@ -70,10 +71,13 @@ cdef class Engine:
                 free_worker(worker)
                 unlock_worker(worker)
 
-    def configure(self, config, long max_flows, int max_pipes, bytes congestion):
+    def configure(self, config, budget, bytes congestion):
         cdef Settings settings
         memset(&settings, 0, sizeof(settings))
-        settings.max_flows = max_flows
+        settings.max_flows = budget.max_flows
+        settings.max_buffer_bytes = budget.max_buffer_bytes
+        settings.plain_send_buffer_bytes = largest_plain_buffer_bytes(linux.SO_SNDBUF)
+        settings.plain_receive_buffer_bytes = largest_plain_buffer_bytes(linux.SO_RCVBUF)
         settings.pipe_bytes = config.pipe_bytes
         settings.splice = config.splice
         settings.batch_delay_us = config.batch_delay_us
@@ -85,7 +89,7 @@ cdef class Engine:
         settings.keepalive_probes = config.keepalive_probes
         memcpy(settings.congestion, <char *>congestion, min(len(congestion), 15))
         self.settings = settings
-        cdef int index, count = self.shared.worker_count
+        cdef int index, count = self.shared.worker_count, max_pipes = budget.max_pipes
         cdef Worker *worker
         with nogil:
             for index in range(count):
@@ -100,13 +104,16 @@ cdef class Engine:
     def prepare(self, int fd):
         check(prepare_leg(fd, &self.settings))
 
-    def set_listener(self, int index, int fd, bytes target, unsigned int dial_mark):
+    def set_listener(
+        self, int index, int fd, bytes target, unsigned int dial_mark, int segment_limit_bytes
+    ):
         if not 0 <= index < MAX_LISTENERS or <size_t>len(target) > sizeof(sockaddr_in6):
             raise ValueError(index, target)
         cdef Listener listener
         memset(&listener, 0, sizeof(listener))
         listener.fd = fd
         listener.dial_mark = dial_mark
+        listener.segment_limit_bytes = segment_limit_bytes
         memcpy(&listener.target, <char *>target, len(target))
         cdef Worker *worker
         cdef int old_fd, error = 0
@@ -214,6 +221,8 @@ cdef class Engine:
             "bytes_spliced": counters.bytes_spliced,
             "pipes": pipes,
             "pipe_shortages": counters.pipe_shortages,
+            "reserved_bytes": counters.reserved_bytes,
+            "buffer_shortages": counters.buffer_shortages,
             "failures": [
                 (error, counters.failures[error], packed(&counters.failed_targets[error]))
                 for error in range(<int>ERRNO_COUNT)
@@ -298,10 +307,13 @@ cdef int open_like(Worker *worker, int client_fd, int server_fd, Flow *model) no
         leg = &model.legs[side]
         leg.fd = flow.legs[side].fd
         leg.pipe = flow.legs[side].pipe
-        leg.unsent_limit_bytes = max(leg.unsent_limit_bytes, flow.legs[side].unsent_limit_bytes)
+        leg.unsent_limit_bytes = leg.unsent_limit_bytes or flow.legs[side].unsent_limit_bytes
+        leg.room_bytes = 0 if leg.bytes_read else flow.legs[side].room_bytes
         leg.measured_at_us = worker.now_us
         leg.measured_sent_bytes = leg.bytes_passed
         flow.legs[side] = leg[0]
+        if leg.bytes_read:
+            reserve_as_found(worker, &flow.legs[side], &flow.legs[1 - side])
     return 0
 
 

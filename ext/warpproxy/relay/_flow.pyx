@@ -12,6 +12,7 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memset
 
 cimport warpproxy.relay.linux as linux
+from warpproxy.relay._buffers cimport reserve
 from warpproxy.relay._legs cimport (
     prepare_for_long_life, set_connect_timeout, set_reset_on_close, take_error,
     unacknowledged_bytes, unsent_bytes,
@@ -21,8 +22,8 @@ from warpproxy.relay.linux cimport (
     EPOLLERR, EPOLLET, EPOLLHUP, EPOLLIN, EPOLLOUT, EPOLLPRI, EPOLLRDHUP, sockaddr_in6,
 )
 from warpproxy.relay.model cimport (
-    CLIENT, CLOSED, CUT, DIAL_FAILED, END_PASSED, ERRNO_COUNT, HANDED_OVER, MIN_UNSENT_BYTES,
-    RESET, SERVER, TIMED_OUT, Flow, Leg, Outcome, Worker,
+    CLIENT, CLOSED, CUT, DIAL_FAILED, END_PASSED, ERRNO_COUNT, FIRST_ROOM_BYTES,
+    FIRST_UNSENT_BYTES, HANDED_OVER, RESET, SERVER, TIMED_OUT, Flow, Leg, Outcome, Worker,
 )
 
 
@@ -72,7 +73,8 @@ cdef Flow *open_flow(Worker *worker, int client_fd, int server_fd) noexcept nogi
 cdef void init_leg(Leg *leg, int fd, int64_t now_us) noexcept nogil:
     leg.fd = fd
     leg.pipe.read_fd = leg.pipe.write_fd = -1
-    leg.unsent_limit_bytes = MIN_UNSENT_BYTES
+    leg.unsent_limit_bytes = FIRST_UNSENT_BYTES
+    leg.room_bytes = FIRST_ROOM_BYTES
     leg.measured_at_us = now_us
 
 
@@ -214,6 +216,7 @@ cdef void end_flow(Worker *worker, Flow *flow, Outcome outcome) noexcept nogil:
     for side in range(2):
         leg = &flow.legs[side]
         drop_held(worker, leg)
+        reserve(worker, leg, 0)
         if outcome == HANDED_OVER:
             linux.epoll_ctl(worker.epoll_fd, linux.EPOLL_CTL_DEL, leg.fd, NULL)
             continue

@@ -71,6 +71,8 @@ cdef int connect(Worker *worker, Listener *listener, int client_fd, int fd) noex
     prepare_to_dial(fd, &worker.settings)
     if listener.dial_mark:
         set_option(fd, linux.SOL_SOCKET, linux.SO_MARK, listener.dial_mark)
+    if listener.segment_limit_bytes:
+        set_option(fd, linux.IPPROTO_TCP, linux.TCP_MAXSEG, listener.segment_limit_bytes)
     if unread_bytes(client_fd):
         # The handshake's last ACK can go with the client's first bytes.
         set_option(fd, linux.IPPROTO_TCP, linux.TCP_QUICKACK, 0)

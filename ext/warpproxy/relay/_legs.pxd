@@ -1,4 +1,4 @@
-from warpproxy.relay.linux cimport sockaddr_in6
+from warpproxy.relay.linux cimport sockaddr_in6, tcp_info
 from warpproxy.relay.model cimport Settings
 
 
@@ -13,4 +13,7 @@ cdef int unacknowledged_bytes(int fd) noexcept nogil
 cdef int take_error(int fd) noexcept nogil
 cdef int unread_bytes(int fd) noexcept nogil
 cdef int unsent_bytes(int fd) noexcept nogil
+cdef bint is_writable(int fd) noexcept nogil
+cdef void read_info(int fd, tcp_info *info) noexcept nogil
+cdef int get_option(int fd, int level, int name) noexcept nogil
 cdef void set_option(int fd, int level, int name, int value) noexcept nogil

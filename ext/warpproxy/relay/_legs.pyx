@@ -1,16 +1,16 @@
 """The socket options that make a socket a leg."""
 
 from libc.errno cimport errno
-from libc.string cimport strlen
+from libc.string cimport memset, strlen
 
 cimport warpproxy.relay.linux as linux
-from warpproxy.relay.linux cimport IPPROTO_TCP, SOL_SOCKET, sockaddr_in6
-from warpproxy.relay.model cimport MIN_UNSENT_BYTES, Settings
+from warpproxy.relay.linux cimport IPPROTO_TCP, SOL_SOCKET, sockaddr_in6, tcp_info
+from warpproxy.relay.model cimport FIRST_UNSENT_BYTES, Settings
 
 
 cdef int prepare_leg(int fd, const Settings *settings) noexcept nogil:
     """Returns an errno if the algorithm is refused. Accepted sockets inherit all of these."""
-    prepare_for_long_life(fd, settings, MIN_UNSENT_BYTES)
+    prepare_for_long_life(fd, settings, FIRST_UNSENT_BYTES)
     return prepare_to_dial(fd, settings)
 
 
@@ -77,11 +77,29 @@ cdef int unsent_bytes(int fd) noexcept nogil:
     return count
 
 
+cdef bint is_writable(int fd) noexcept nogil:
+    """Or broken. If it is neither, epoll will report when it is."""
+    cdef linux.pollfd watched
+    watched.fd = fd
+    watched.events = linux.POLLOUT
+    return linux.poll(&watched, 1, 0) != 0
+
+
+cdef void read_info(int fd, tcp_info *info) noexcept nogil:
+    cdef linux.socklen_t length = sizeof(tcp_info)
+    memset(info, 0, length)
+    linux.getsockopt(fd, IPPROTO_TCP, linux.TCP_INFO, info, &length)
+
+
 cdef int take_error(int fd) noexcept nogil:
-    cdef int error = 0
-    cdef linux.socklen_t length = sizeof(error)
-    linux.getsockopt(fd, SOL_SOCKET, linux.SO_ERROR, &error, &length)
-    return error
+    return get_option(fd, SOL_SOCKET, linux.SO_ERROR)
+
+
+cdef int get_option(int fd, int level, int name) noexcept nogil:
+    cdef int value = 0
+    cdef linux.socklen_t length = sizeof(value)
+    linux.getsockopt(fd, level, name, &value, &length)
+    return value
 
 
 cdef void set_option(int fd, int level, int name, int value) noexcept nogil:

@@ -10,10 +10,11 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
 cimport warpproxy.relay.linux as linux
-from warpproxy.relay._backlog cimport fit_backlog, start_backlog
+from warpproxy.relay._backlog cimport make_room
+from warpproxy.relay._legs cimport read_info
 from warpproxy.relay._pipes cimport borrow_pipe, return_pipe
 from warpproxy.relay.model cimport (
-    COPY_BUFFER_BYTES, CUT, END_PASSED, ENDED, FLOWING, WINDOW_UNTOUCHED, Flow, Leg, Worker,
+    COPY_BUFFER_BYTES, CUT, END_PASSED, ENDED, FLOWING, Flow, Leg, Worker,
 )
 
 
@@ -44,17 +45,16 @@ cdef bint pump(Worker *worker, Flow *flow, int side) noexcept nogil:
         elif reads == TURN_READS or source.bytes_passed - passed_before >= TURN_BYTES:
             more = True
             break
-        else:
+        elif make_room(worker, source, sink):
             reads += 1
             if not (source.bulk and splice_in(worker, source)):
                 copy_through(worker, source, sink)
-            if source.bulk and source.window == WINDOW_UNTOUCHED:
-                start_backlog(source, sink)
 
+    if source.held_bytes:
+        source.waited = True
     if source.bytes_passed != passed_before:
         worker.counters.bytes_from[side] += source.bytes_passed - passed_before
         flow.active_at_us = worker.now_us
-        fit_backlog(source, sink, worker.now_us)
     if sink.broken:
         drop_held(worker, source)
         if flow.discarded_bytes:
@@ -72,16 +72,15 @@ cdef bint splice_in(Worker *worker, Leg *source) noexcept nogil:
         return False
     if not borrow_pipe(worker, &source.pipe):
         return False
-    cdef size_t wanted = min(source.unsent_limit_bytes, <uint32_t>TURN_BYTES)
+    cdef size_t wanted = min(source.room_bytes, <uint32_t>TURN_BYTES)
     cdef ssize_t count = linux.splice(
         source.fd, NULL, source.pipe.write_fd, NULL, wanted, SPLICE_FLAGS
     )
     cdef int error = errno
     source.just_polled = False
     if count > 0:
-        source.bytes_read += count
+        note_read(source, count, SMALL_SPLICE_BYTES)
         source.held_bytes = count
-        source.bulk = count >= SMALL_SPLICE_BYTES
         return True
     return_pipe(worker, &source.pipe, True)
     if count < 0 and error == EAGAIN and not source.broken:
@@ -96,9 +95,8 @@ cdef bint splice_in(Worker *worker, Leg *source) noexcept nogil:
 
 cdef void copy_through(Worker *worker, Leg *source, Leg *sink) noexcept nogil:
     """Read once and write it on. What the sink does not take is held."""
-    cdef ssize_t wanted = SMALL_READ_BYTES
-    if source.bulk:
-        wanted = min(source.unsent_limit_bytes, <uint32_t>COPY_BUFFER_BYTES)
+    cdef ssize_t wanted = COPY_BUFFER_BYTES if source.bulk else SMALL_READ_BYTES
+    wanted = min(wanted, <ssize_t>source.room_bytes)
     # A read stops short of an urgent byte, but one that starts on it would pass it as plain data.
     cdef bint urgent = False
     if source.urgent_waiting or not (source.just_polled or source.fin_waiting):
@@ -111,8 +109,7 @@ cdef void copy_through(Worker *worker, Leg *source, Leg *sink) noexcept nogil:
         note_empty_read(source, errno if count else 0)
         return
 
-    source.bytes_read += count
-    source.bulk = count >= SMALL_READ_BYTES
+    note_read(source, count, SMALL_READ_BYTES)
     cdef int flags = 0
     if urgent:
         source.urgent_waiting = False
@@ -138,6 +135,13 @@ cdef void copy_through(Worker *worker, Leg *source, Leg *sink) noexcept nogil:
     source.held_is_urgent = urgent
 
 
+cdef inline void note_read(Leg *source, ssize_t count, ssize_t bulk_bytes) noexcept nogil:
+    source.bytes_read += count
+    source.room_bytes -= count
+    # A read that the room cut short says nothing about the sender.
+    source.bulk = count >= bulk_bytes or (source.bulk and source.room_bytes == 0)
+
+
 cdef void note_empty_read(Leg *source, int error) noexcept nogil:
     if error == EAGAIN and not source.broken:
         source.readable = source.urgent_waiting = False
@@ -155,9 +159,7 @@ cdef bint read_up_to_fin(Leg *leg) noexcept nogil:
     FIN takes a sequence number, so the kernel has counted one byte more than we have read.
     """
     cdef linux.tcp_info info
-    cdef linux.socklen_t length = sizeof(info)
-    info.tcpi_bytes_received = 0
-    linux.getsockopt(leg.fd, linux.IPPROTO_TCP, linux.TCP_INFO, &info, &length)
+    read_info(leg.fd, &info)
     return info.tcpi_bytes_received == leg.bytes_read + 1
 
 
@@ -193,7 +195,6 @@ cdef ssize_t send_some(Leg *sink, const char *data, size_t length, int flags) no
 cdef void note_failed_write(Leg *sink, int error) noexcept nogil:
     if error == EAGAIN:
         sink.writable = False
-        sink.was_full = True
     elif error != EINTR:
         break_leg(sink, error)
 

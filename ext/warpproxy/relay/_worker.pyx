@@ -5,12 +5,13 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free, malloc
 
 cimport warpproxy.relay.linux as linux
+from warpproxy.relay._buffers cimport is_memory_short, reclaim_buffers
 from warpproxy.relay._flow cimport check_closing_flows, end_flow, handle_event, mature
 from warpproxy.relay._forward cimport accept_clients, resume_accepting
 from warpproxy.relay._pipes cimport close_idle_pipes
 from warpproxy.relay.model cimport (
     COPY_BUFFER_BYTES, LISTENER_TAG, MAX_LISTENERS, RESET, TIMED_OUT, WAKE_TAG,
-    Flow, Shared, Worker, monotonic_us,
+    Flow, Leg, Shared, Worker, monotonic_us,
 )
 
 
@@ -146,7 +147,9 @@ cdef int run_timers(Worker *worker) noexcept nogil:
         resume_accepting(worker)
     if 0 < worker.sweep_at_us <= now_us:
         sweep(worker)
-    if not worker.sweep_at_us and (worker.idle_pipe_count or worker.settings.idle_timeout_us):
+    if not worker.sweep_at_us and (
+        worker.idle_pipe_count or worker.settings.idle_timeout_us or worker.counters.reserved_bytes
+    ):
         worker.sweep_at_us = now_us + SWEEP_EVERY_US
     if 0 < worker.mature_at_us <= now_us:
         mature_new_flows(worker)
@@ -174,13 +177,25 @@ cdef void mature_new_flows(Worker *worker) noexcept nogil:
     worker.mature_at_us = 0
 
 
+cdef inline bint is_hoarding(Leg *leg, int64_t now_us) noexcept nogil:
+    return leg.reserved_bytes and now_us - leg.measured_at_us >= SWEEP_EVERY_US
+
+
 cdef void sweep(Worker *worker) noexcept nogil:
-    cdef Flow *flow = worker.oldest if worker.settings.idle_timeout_us else NULL
+    cdef int64_t idle_us, timeout_us = worker.settings.idle_timeout_us
+    cdef bint reclaiming = is_memory_short(worker)
+    cdef Flow *flow = worker.oldest if timeout_us or reclaiming else NULL
     cdef Flow *following
+    cdef int side
     while flow != NULL:
         following = flow.newer
-        if worker.now_us - flow.active_at_us >= worker.settings.idle_timeout_us:
+        idle_us = worker.now_us - flow.active_at_us
+        if 0 < timeout_us <= idle_us:
             end_flow(worker, flow, TIMED_OUT)
+        elif reclaiming:
+            for side in range(2):
+                if is_hoarding(&flow.legs[side], worker.now_us):
+                    reclaim_buffers(worker, &flow.legs[side], &flow.legs[1 - side])
         flow = following
     if worker.now_us - worker.pipe_used_at_us >= SWEEP_EVERY_US:
         close_idle_pipes(worker)

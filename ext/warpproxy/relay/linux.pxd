@@ -1,6 +1,6 @@
 # The parts of libc and Linux that the relay calls.
 
-from libc.stdint cimport uint16_t, uint32_t, uint64_t
+from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
 
 
 cdef extern from "<sys/socket.h>" nogil:
@@ -16,7 +16,7 @@ cdef extern from "<sys/socket.h>" nogil:
     enum:
         AF_INET, AF_INET6, SOCK_STREAM, SOCK_NONBLOCK, SOCK_CLOEXEC, SHUT_WR
         SOL_SOCKET, SO_ERROR, SO_KEEPALIVE, SO_LINGER, SO_MARK, SO_OOBINLINE, SO_PEERNAME
-        SO_RCVBUF, SO_RCVBUFFORCE
+        SO_MEMINFO, SO_RCVBUF, SO_RCVBUFFORCE, SO_SNDBUF, SO_SNDBUFFORCE
         MSG_MORE, MSG_NOSIGNAL, MSG_OOB, MSG_TRUNC
 
     int socket(int family, int kind, int protocol)
@@ -33,7 +33,25 @@ cdef extern from "<sys/socket.h>" nogil:
 # Linux 5.14 has these, but older headers do not.
 cdef enum:
     SO_BUF_LOCK = 72
+    SNDBUF_LOCK = 1
     RCVBUF_LOCK = 2
+
+
+cdef extern from "<linux/sock_diag.h>" nogil:
+    enum:
+        SK_MEMINFO_RMEM_ALLOC, SK_MEMINFO_RCVBUF, SK_MEMINFO_SNDBUF, SK_MEMINFO_WMEM_QUEUED
+        SK_MEMINFO_VARS
+
+
+cdef extern from "<poll.h>" nogil:
+    enum:
+        POLLOUT
+
+    struct pollfd:
+        int fd
+        short events
+
+    int poll(pollfd *watched, unsigned long count, int timeout_ms)
 
 
 cdef extern from "<netinet/in.h>" nogil:
@@ -50,11 +68,20 @@ cdef extern from "<netinet/in.h>" nogil:
 cdef extern from "<linux/tcp.h>" nogil:
     enum:
         TCP_CONGESTION, TCP_INFO, TCP_NODELAY, TCP_NOTSENT_LOWAT, TCP_USER_TIMEOUT
-        TCP_KEEPCNT, TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_QUICKACK, TCP_WINDOW_CLAMP
+        TCP_KEEPCNT, TCP_KEEPIDLE, TCP_KEEPINTVL, TCP_MAXSEG, TCP_QUICKACK, TCP_WINDOW_CLAMP
 
     struct tcp_info:
         uint64_t tcpi_bytes_received
+        uint64_t tcpi_pacing_rate
+        uint32_t tcpi_advmss
+        uint32_t tcpi_last_data_recv
         uint32_t tcpi_min_rtt
+        uint32_t tcpi_notsent_bytes
+        uint32_t tcpi_rtt
+        uint32_t tcpi_snd_cwnd
+        uint32_t tcpi_snd_mss
+        uint32_t tcpi_snd_wnd
+        uint8_t tcpi_rcv_wscale
 
 
 cdef extern from "<sys/ioctl.h>" nogil:

@@ -15,8 +15,11 @@ cdef enum:
     ERRNO_COUNT = 256
     # Stands in for an errno when `max_flows` refuses a connection.
     FLOW_LIMIT_REACHED = 0
-    # Keeps a fast flow fed until its rate has been measured.
-    MIN_UNSENT_BYTES = 131072
+    # What a direction passes before anything is measured or sized.
+    FIRST_ROOM_BYTES = 16384
+    # A leg's TCP_NOTSENT_LOWAT until then.
+    FIRST_UNSENT_BYTES = 32768
+    MAX_BUFFER_BYTES = 268435456
 
 
 # An epoll tag is a flow's generation << 32 | slot << 1 | side, or one of these plus an index.
@@ -51,6 +54,10 @@ cdef enum Outcome:
 
 cdef struct Settings:
     long max_flows
+    int64_t max_buffer_bytes
+    # The largest that can be set without CAP_NET_ADMIN.
+    int plain_send_buffer_bytes
+    int plain_receive_buffer_bytes
     int max_pipes
     int pipe_bytes
     bint splice
@@ -82,7 +89,8 @@ cdef struct Leg:
     uint8_t urgent_waiting
     uint8_t bulk
     uint8_t window
-    uint8_t was_full        # a write has blocked since the last measurement
+    uint8_t clamp_is_lifted
+    uint8_t waited          # for the other leg, since the last measurement
     # Read and not yet written: `held_bytes` in the pipe, or else in `copy` from `copy_offset`.
     uint8_t held_is_urgent
     uint32_t held_bytes
@@ -93,8 +101,11 @@ cdef struct Leg:
     uint64_t bytes_passed
     # The other leg's TCP_NOTSENT_LOWAT, and the last measurement behind it.
     uint32_t unsent_limit_bytes
+    uint32_t room_bytes     # what may be read before the next
+    int64_t bytes_per_s
     uint64_t measured_sent_bytes
     int64_t measured_at_us
+    int64_t reserved_bytes  # of `max_buffer_bytes`
     sockaddr_in6 peer
 
 
@@ -122,6 +133,7 @@ cdef struct Flow:
 cdef struct Listener:
     int fd
     uint32_t dial_mark
+    int segment_limit_bytes
     sockaddr_in6 target
 
 
@@ -131,12 +143,15 @@ cdef struct Counters:
     uint64_t bytes_from[2]
     uint64_t bytes_spliced
     uint64_t pipe_shortages
+    uint64_t buffer_shortages
+    int64_t reserved_bytes
     uint64_t failures[<int>ERRNO_COUNT]
     sockaddr_in6 failed_targets[<int>ERRNO_COUNT]
 
 
 cdef struct Shared:
     long flows
+    long reserved_bytes
     long last_flow_id
     int worker_count
     Worker *workers

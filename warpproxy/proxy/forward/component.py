@@ -8,7 +8,7 @@ from warpproxy.config import Address, Config
 from warpproxy.config.values import Forward
 from warpproxy.errors import WarpproxyError
 from warpproxy.proxy.forward.named import NamedForwarder
-from warpproxy.relay import sockaddr
+from warpproxy.relay import loopback, sockaddr
 from warpproxy.runtime import Component, Runtime
 
 log = logging.getLogger(__name__)
@@ -71,6 +71,7 @@ class Forwarder(Component):
         listener = self._listeners[forward.listen]
         self._pause(listener)
         self.runtime.relay.prepare(listener)
+        loopback.limit_segments(listener, listener.getsockname()[0])
         if forward.target.ip is None:
             self._named.start_forwarding(listener, forward.target)
         else:

@@ -8,7 +8,7 @@ import socket
 from aiohappyeyeballs import AddrInfoType, start_connection
 
 from warpproxy.config import Address
-from warpproxy.relay import Mode
+from warpproxy.relay import Mode, loopback
 from warpproxy.runtime import Runtime
 
 # Long enough to spare the resolver at a high connection rate, too short to hide a change.
@@ -101,6 +101,7 @@ class NamedForwarder:
     def _new_leg(self, address: AddrInfoType) -> socket.socket:
         sock = _Leg(address[0], socket.SOCK_STREAM)
         self._runtime.relay.prepare(sock)
+        loopback.limit_segments(sock, str(address[4][0]))
         if self._runtime.dial_mark:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, self._runtime.dial_mark)
         return sock

@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import fmean
+from dataclasses import dataclass
+from statistics import fmean, median
 
-from warpbench.links.link import INTERVAL_S
+from warpbench.links.link import INTERVAL_S, Bottleneck
 from warpbench.linkspec import MTU_BYTES, LinkSpec
-from warpbench.results import SenderSample
+from warpbench.plan import Plan
+from warpbench.results import Figures, SenderSample
+from warpbench.scenario import Scenario
+from warpbench.stats import jain_index, quantile
 from warpbench.traffic import Received
 
-_PAYLOAD_PART = (MTU_BYTES - 52) / MTU_BYTES  # IPv4, TCP and its timestamps
+_HEADER_BYTES = 52  # IPv4, TCP and its timestamps
 _RECOVERED_PART = 0.8
 _RECOVERY_WINDOW = round(0.5 / INTERVAL_S)
 _BEFORE_OUTAGE = round(3 / INTERVAL_S)
@@ -37,6 +41,69 @@ _COUNTERS = (
 )
 
 
+@dataclass(frozen=True)
+class Seen:
+    """What a run gave, in the kernel or in the simulator."""
+
+    flows_mbps: Sequence[float]  # for each of the plan's flows
+    rivals_mbps: float
+    no_progress_s: float
+    bottlenecks: list[Bottleneck]  # the links', and then the far link's
+    retransmit_pct: float
+    transfers_s: Sequence[float]
+    requests: Sequence[tuple[float, float]]  # start and duration in seconds
+    verdicts: Sequence[tuple[float, str, str]]  # time, peer and verdict
+
+
+def summarise(scenario: Scenario, plan: Plan, seen: Seen) -> Figures:
+    uplinks, far = seen.bottlenecks[: len(plan.links)], seen.bottlenecks[len(plan.links) :]
+    flows = list(zip(plan.flows, seen.flows_mbps, strict=True))
+    result = Figures(
+        goodput_mbps=sum(seen.flows_mbps) + seen.rivals_mbps,
+        queue_p50_ms=max(uplink.queue_p50_ms for uplink in uplinks),
+        queue_p95_ms=max(uplink.queue_p95_ms for uplink in uplinks),
+        drop_pct=max(uplink.drop_pct for uplink in uplinks),
+        far_drop_pct=far[0].drop_pct if far else None,
+        retransmit_pct=seen.retransmit_pct,
+    )
+    if (scenario.rival or scenario.senders > 1) and result.goodput_mbps:
+        result.share = sum(mbps for flow, mbps in flows if not flow.sender) / result.goodput_mbps
+    if len(flows) > 1 and not scenario.churn:
+        result.jain = jain_index(seen.flows_mbps)
+    if len(flows) > 1 or scenario.no_progress_s:
+        result.no_progress_s = seen.no_progress_s
+    if scenario.second_link or far:
+        near = [(flow, mbps) for flow, mbps in flows if flow.lane not in plan.far_links]
+        result.fill = min(
+            fill(sum(mbps for flow, mbps in near if flow.link == index), link, scenario.mtu)
+            for index, link in enumerate(plan.links)
+        )
+    if seen.transfers_s:
+        result.transfer_ms = 1000 * median(seen.transfers_s)
+        result.transfer_p95_ms = 1000 * quantile(seen.transfers_s, 0.95)
+    # A request that began in the warm-up counts if it ended later, however long it took.
+    steady_ms = [1000 * took for start, took in seen.requests if start + took >= scenario.warmup_s]
+    if steady_ms:
+        result.request_p50_ms = quantile(steady_ms, 0.5)
+        result.request_p99_ms = quantile(steady_ms, 0.99)
+    if scenario.light_peers and seen.verdicts:
+        result.reads_jitter = _reads_jitter(seen.verdicts, plan.peers, scenario.warmup_s)
+    return result
+
+
+def _reads_jitter(verdicts: Iterable[tuple[float, str, str]], peers: int, from_s: float) -> float:
+    """The part of the looks in which every peer was listed, and with the verdict jitter."""
+    looks: dict[float, list[tuple[str, str]]] = {}
+    for time_s, peer, verdict in verdicts:
+        if time_s >= from_s:
+            looks.setdefault(time_s, []).append((peer, verdict))
+    right = sum(
+        len(dict(look)) == peers and {verdict for _, verdict in look} == {"jitter"}
+        for look in looks.values()
+    )
+    return right / max(len(looks), 1)
+
+
 def goodput_series_mbps(connections: Iterable[Received], duration_s: float) -> list[float]:
     series = [0.0] * math.floor(duration_s / INTERVAL_S + 1e-9)
     for connection in connections:
@@ -45,9 +112,9 @@ def goodput_series_mbps(connections: Iterable[Received], duration_s: float) -> l
     return [round(mbps, 3) for mbps in series]
 
 
-def fill(goodput_mbps: float, link: LinkSpec) -> float:
+def fill(goodput_mbps: float, link: LinkSpec, mtu_bytes: int = MTU_BYTES) -> float:
     """Goodput as a part of the most that the link's rate allows."""
-    return goodput_mbps / (link.rate_mbps * _PAYLOAD_PART)
+    return goodput_mbps / (link.rate_mbps * (1 - _HEADER_BYTES / mtu_bytes))
 
 
 def recovery_s(

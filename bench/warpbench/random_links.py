@@ -1,30 +1,40 @@
-"""Links that nobody tuned for: 2 to 500 Mbit/s and 1 to 600 ms, with random impairments."""
+"""Links and crowds that nobody tuned for, each drawn from its name."""
 
 import math
 import random
+import re
 
 from warpbench.linkspec import MTU_BYTES, LinkSpec
-from warpbench.scenario import Scenario
+from warpbench.scenario import DEFAULT_CHURN_S, Scenario
 
 _LEAST_BUFFER_PACKETS = 8
+_FEATURE_CHANCE = 0.15
 
 
-def random_link(name: str) -> LinkSpec:
-    """The same name always gives the same link."""
-    generator = random.Random(name)
-
-    def draw(least: float, most: float) -> float:
+class _Dice(random.Random):
+    def draw(self, least: float, most: float) -> float:
         """Log-uniform, to three digits, so that a link can be typed in again."""
-        return float(f"{math.exp(generator.uniform(math.log(least), math.log(most))):.3g}")
+        return float(f"{math.exp(self.uniform(math.log(least), math.log(most))):.3g}")
 
+    def chance(self, part: float) -> bool:
+        return self.random() < part
+
+
+def _least_buffer_ms(rate_mbps: float) -> float:
+    return round(_LEAST_BUFFER_PACKETS * MTU_BYTES / (rate_mbps * 125), 2)
+
+
+def plain_link(name: str) -> LinkSpec:
+    """A steady capacity, with at most one kind of jitter and with independent losses."""
+    dice = _Dice(name)
+    draw = dice.draw
     rate_mbps, rtt_ms = draw(2, 500), draw(1, 600)
-    least_buffer_ms = round(_LEAST_BUFFER_PACKETS * MTU_BYTES / (rate_mbps * 125), 2)
     options: dict[str, float] = {
         "rate": rate_mbps,
         "rtt": rtt_ms,
-        "buf": max(draw(rtt_ms / 4, rtt_ms * 4), least_buffer_ms),
+        "buf": max(draw(rtt_ms / 4, rtt_ms * 4), _least_buffer_ms(rate_mbps)),
     }
-    match generator.choice(["steady", "reorder", "in-order", "wander", "stalls"]):
+    match dice.choice(["steady", "reorder", "in-order", "wander", "stalls"]):
         case "reorder":
             options |= {"jitter": draw(rtt_ms / 50, rtt_ms / 4), "reorder": 1}
         case "in-order":
@@ -34,12 +44,79 @@ def random_link(name: str) -> LinkSpec:
         case "stalls":
             stall_ms = draw(5, 60)
             options |= {"stall": stall_ms, "every": draw(3 * stall_ms, 20 * stall_ms)}
-    if generator.random() < 0.5:
+    if dice.chance(0.5):
         options["loss"] = draw(0.01, 2)
     return LinkSpec.parse(options)
 
 
+def random_link(name: str) -> LinkSpec:
+    """A plain link, and some of what radios, satellites and other traffic add to it."""
+    link, dice = plain_link(name), _Dice(f"{name} features")
+    draw, rate_mbps = dice.draw, link.rate_mbps
+    options = link.options()
+    if link.loss_pct and dice.chance(1 / 3):
+        options["burst"] = draw(2, 20)
+    features = (
+        {"tail": draw(link.rtt_ms / 200, link.rtt_ms / 20)},
+        {"cross": draw(rate_mbps / 5, rate_mbps * 0.9), "cross_ms": draw(50, 2000)},
+        {"handover": draw(3000, 15_000), "gap": draw(10, 150)},
+        {"codel": 5},
+        {"slot": draw(0.5, 10)},
+        {"ack_loss": draw(0.1, 10)},
+        {"ack_rate": draw(rate_mbps / 50, rate_mbps / 8)},
+        {"walk": draw(0.1, 1), "fade": draw(50, 500), "fade_every": draw(2000, 10_000)},
+    )
+    for feature in features:
+        if dice.chance(_FEATURE_CHANCE):
+            options |= feature
+    return LinkSpec.parse(options)
+
+
 def random_scenarios(count: int, seed: int = 1) -> dict[str, Scenario]:
-    """Each must reach 0.9 of the better baseline. A smaller count gives the first of a larger."""
+    """A smaller count gives the first of a larger."""
     names = (f"random-{seed}-{number}" for number in range(1, count + 1))
-    return {name: Scenario(link=random_link(name), of_bbr=0.9, of_cubic=0.9) for name in names}
+    return {
+        name: Scenario(link=random_link(name), of_bbr=0.9, of_cubic=0.9, drop_pct=5, drop_of_bbr=1)
+        for name in names
+    }
+
+
+def random_crowd(name: str) -> Scenario:
+    """Many peers with different RTTs, and up to eight proxies, on one bottleneck."""
+    dice = _Dice(name)
+    draw = dice.draw
+    rate_mbps, rtt_ms = draw(10, 200), draw(10, 100)
+    options: dict[str, float] = {"rate": rate_mbps, "rtt": rtt_ms}
+    match dice.choice(["drop-tail", "shallow", "policed"]):
+        case "drop-tail":
+            options["buf"] = max(draw(rtt_ms / 2, rtt_ms * 4), _least_buffer_ms(rate_mbps))
+        case "shallow":
+            options["buf"] = max(draw(1, 5), _least_buffer_ms(rate_mbps))
+        case "policed":
+            options["police"] = draw(30, 500)
+    if dice.chance(0.5):
+        options |= {"jitter": draw(rtt_ms / 50, rtt_ms / 6), "reorder": dice.choice([0, 1])}
+    if dice.chance(0.5):
+        options["loss"] = draw(0.01, 2)
+    peers, churns = round(draw(2, 200)), dice.chance(0.5)
+    return Scenario(
+        link=LinkSpec.parse(options),
+        peers=peers,
+        peer_rtts=tuple(draw(rtt_ms / 3, rtt_ms * 3) for _ in range(peers)),
+        senders=int(draw(1, 8.99)),
+        churn=draw(0.25, 1) if churns else 0,
+        churn_s=draw(1, 8) if churns else DEFAULT_CHURN_S,
+        drop_pct=5,
+        drop_of_cubic=2,
+        no_progress_s=3,
+    )
+
+
+def random_crowds(count: int, seed: int = 1) -> dict[str, Scenario]:
+    names = (f"crowd-{seed}-{number}" for number in range(1, count + 1))
+    return {name: random_crowd(name) for name in names}
+
+
+def is_drawn(name: str) -> bool:
+    """Such a name says nothing of its link."""
+    return re.fullmatch(r"(random|crowd)--?\d+-\d+", name) is not None

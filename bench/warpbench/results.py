@@ -34,10 +34,14 @@ class Figures(Record):
     share: float | None = None
     jain: float | None = None
     fill: float | None = None
+    far_drop_pct: float | None = None
+    no_progress_s: float | None = None
     transfer_ms: float | None = None
+    transfer_p95_ms: float | None = None
     request_p50_ms: float | None = None
     request_p99_ms: float | None = None
     recovery_s: float | None = None
+    reads_jitter: float | None = None
 
 
 class SenderSample(Record):
@@ -77,6 +81,7 @@ class Run(Record):
     counters: dict[str, int]
     link: LinkReport
     goodput_mbps: dict[str, list[float]]
+    flows_mbps: list[float] = Field(default_factory=list)
     sender: list[SenderSample]
     paths: list[PathSample]
     proxy_log: str = ""
@@ -139,7 +144,9 @@ class Results(Record):
     def absorb(self, later: "Results") -> None:
         """Adds later results, whose runs replace those of the same scenario, contender and seed."""
         if later.link_kind != self.link_kind:
-            raise BenchError("these results mix netem and the emulator: report them apart")
+            raise BenchError(
+                f"these results mix {self.link_kind} and {later.link_kind}: report them apart"
+            )
         for name, scenario in later.scenarios.items():
             if self.scenarios.setdefault(name, scenario) != scenario:
                 raise BenchError(f"these results define {name!r} differently: report them apart")

@@ -3,17 +3,26 @@
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, ValidationError, model_validator
 
 from warpbench.errors import BenchError, first_problem, unknown
-from warpbench.linkspec import LinkSpec, Table
+from warpbench.linkspec import MTU_BYTES, LinkSpec, Table, refuse_broken
 
 FORMAT_VERSION = 1
 BUNDLED = Path(__file__).parent / "scenarios"
 WARMUP_S = 3.0
-_DELAY_LINE_KEYS = ("rtt", "loss", "jitter", "reorder", "hold", "stall", "every", "rtt2", "at")
+DEFAULT_CHURN_S = 3.0
+MOST_FLOWS = 512
+_DEFAULT_TRANSFER_KB = 1000
+_DELAY_LINE_KEYS = (
+    *("rtt", "loss", "burst", "jitter", "reorder", "hold", "tail", "slot"),
+    *("stall", "every", "rtt2", "at", "ack_loss"),
+)
+_BOTTLENECK_KEYS = ("rate", "buf", "police", "codel")
+
+Stock = Literal["cubic", "bbr"]
 
 
 class Scenario(Table):
@@ -21,67 +30,167 @@ class Scenario(Table):
 
     link: LinkSpec = LinkSpec()
     duration_s: float = Field(default=20, ge=0.5, le=3600)
-    workload: Literal["bulk", "warm-transfers", "requests"] = "bulk"
-    rival: Literal["cubic", "bbr"] | None = None
+    workload: Literal["bulk", "transfers", "warm-transfers", "requests"] = "bulk"
+    transfer_kb: float = Field(default=_DEFAULT_TRANSFER_KB, ge=0.1, le=1_000_000)
+    rival: Stock | None = None
+    rivals: int = Field(default=1, ge=1, le=64)
+    against: Stock | None = None
+    download: Stock | None = None
     senders: int = Field(default=1, ge=1, le=16)
-    flows: int = Field(default=1, ge=1, le=128)
+    peers: int = Field(default=1, ge=1, le=MOST_FLOWS)
+    flows: int = Field(default=1, ge=1, le=MOST_FLOWS)
+    light_peers: int = Field(default=0, ge=0, le=16)
+    peer_rtts: tuple[Annotated[float, Field(ge=0, le=10_000)], ...] = ()
+    churn: float = Field(default=0, ge=0, le=1)
+    churn_s: float = Field(default=DEFAULT_CHURN_S, ge=0.5, le=3600)
     second_delay_line: LinkSpec | None = None
     second_link: LinkSpec | None = None
+    far_link: LinkSpec | None = None
     freeze_s: tuple[NonNegativeFloat, PositiveFloat] | None = None
+    stock_buffers: bool = False
+    mtu: int = Field(default=MTU_BYTES, ge=1280, le=9000)
 
     goodput: NonNegativeFloat | None = None
     of_bbr: NonNegativeFloat | None = None
     of_cubic: NonNegativeFloat | None = None
+    of_direct: NonNegativeFloat | None = None
     queue_p95_ms: NonNegativeFloat | None = None
     queue_of_bbr: NonNegativeFloat | None = None
     drop_pct: NonNegativeFloat | None = None
+    drop_of_bbr: NonNegativeFloat | None = None
+    drop_of_cubic: NonNegativeFloat | None = None
+    no_progress_s: NonNegativeFloat | None = None
     share: tuple[NonNegativeFloat, NonNegativeFloat] | None = None
     jain: NonNegativeFloat | None = None
     fill: NonNegativeFloat | None = None
     transfer_of_bbr: NonNegativeFloat | None = None
+    transfer_of_cubic: NonNegativeFloat | None = None
+    transfer_p95_of_bbr: NonNegativeFloat | None = None
+    transfer_p95_of_cubic: NonNegativeFloat | None = None
     request_p99_ms: NonNegativeFloat | None = None
     recovery_s: NonNegativeFloat | None = None
+    reads_jitter: NonNegativeFloat | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_seconds(cls, table: object) -> object:
+        if not isinstance(table, Mapping) or "seconds" not in table:
+            return table
+        if "duration_s" in table:
+            raise ValueError("seconds and duration_s are the same: keep one")
+        return {"duration_s" if key == "seconds" else key: table[key] for key in table}
+
+    @model_validator(mode="after")
+    def _refuse_what_cannot_be_played(self) -> Self:
+        line, far = self.second_delay_line, self.far_link
+        split = line or self.second_link
+        others = self.rival or self.against or self.light_peers
+        least_bucket_kb = min((link.police_kb for link in self.links if link.police_kb), default=0)
+        rules = {
+            "second_delay_line needs senders = 2": line and self.senders != 2,
+            f"second_delay_line takes only {', '.join(_DELAY_LINE_KEYS)}": (
+                line and line.options().keys() - _DELAY_LINE_KEYS
+            ),
+            f"far_link takes only {', '.join(_BOTTLENECK_KEYS)}": (
+                far and far.options().keys() - _BOTTLENECK_KEYS
+            ),
+            f"there are at most {MOST_FLOWS} flows in all": self.flow_count > MOST_FLOWS,
+            "second_link excludes senders": self.second_link and self.senders > 1,
+            "far_link needs peers": far and self.peers == 1,
+            "peer_rtts and far_link exclude second_link and second_delay_line": (
+                (self.peer_rtts or far) and split
+            ),
+            "peer_rtts has more RTTs than there are peers": len(self.peer_rtts) > self.peers,
+            "rival excludes senders and second_link": self.rival and (self.senders > 1 or split),
+            "rivals needs rival": self.rivals > 1 and not self.rival,
+            "churn needs more than one flow": self.churn and self.flow_count == 1,
+            "churn_s needs churn": self.churn_s != DEFAULT_CHURN_S and not self.churn,
+            f"{self.workload} runs alone: drop the other flows, peers, senders and links": (
+                self.times_transfers and (self.flow_count > 1 or others)
+            ),
+            'transfer_kb needs workload = "transfers" or "warm-transfers"': (
+                self.transfer_kb != _DEFAULT_TRANSFER_KB and not self.times_transfers
+            ),
+            "download excludes senders, rival, against, light_peers, churn and requests": (
+                self.download
+                and (self.senders > 1 or others or self.churn or self.workload == "requests")
+            ),
+            "police must hold one packet of this mtu": 0 < least_bucket_kb * 1000 < self.mtu,
+        }
+        refuse_broken(rules)
+        return self
 
     @model_validator(mode="after")
     def _refuse_what_cannot_be_measured(self) -> Self:
-        split = self.second_delay_line or self.second_link
+        transfer_targets = (
+            *(self.transfer_of_bbr, self.transfer_p95_of_bbr),
+            *(self.transfer_of_cubic, self.transfer_p95_of_cubic),
+        )
         rules = {
-            "second_delay_line needs senders = 2": self.second_delay_line and self.senders != 2,
-            f"second_delay_line takes only {', '.join(_DELAY_LINE_KEYS)}": (
-                self.second_delay_line
-                and self.second_delay_line.options().keys() - _DELAY_LINE_KEYS
-            ),
-            "senders times flows is at most 128": self.senders * self.flows > 128,
-            "fill needs second_link": self.fill and not self.second_link,
-            "second_link excludes senders": self.second_link and self.senders > 1,
-            "rival excludes senders and second_link": self.rival and (self.senders > 1 or split),
-            "warm-transfers runs alone: drop senders, flows, rival and second_link": (
-                self.workload == "warm-transfers"
-                and (self.senders * self.flows > 1 or self.rival or split)
+            "fill needs second_link or far_link": (
+                self.fill and not self.second_link and not self.far_link
             ),
             "share needs rival or senders": self.share and not self.rival and self.senders == 1,
             "share is [least, most], within 0 and 1": (
                 self.share and not self.share[0] <= self.share[1] <= 1
             ),
-            "jain needs senders": self.jain and self.senders == 1,
+            "jain needs senders, peers or flows, and no churn": (
+                self.jain and (self.flow_count == 1 or self.churn)
+            ),
+            "of_direct needs download": self.of_direct and not self.download,
             "recovery_s needs a link with an outage": self.recovery_s and not self.link.outage_ms,
             'request_p99_ms needs workload = "requests"': (
                 self.request_p99_ms and self.workload != "requests"
             ),
-            'transfer_of_bbr needs workload = "warm-transfers"': (
-                self.transfer_of_bbr and self.workload != "warm-transfers"
+            'a target for transfers needs workload = "transfers" or "warm-transfers"': (
+                any(transfer_targets) and not self.times_transfers
             ),
+            "no_progress_s needs bulk flows": self.no_progress_s and self.times_transfers,
+            "drop_of_bbr and drop_of_cubic exclude each other": (
+                self.drop_of_bbr is not None and self.drop_of_cubic is not None
+            ),
+            "reads_jitter needs light_peers": self.reads_jitter and not self.light_peers,
         }
-        for message, broken in rules.items():
-            if broken:
-                raise ValueError(message)
+        refuse_broken(rules)
         return self
+
+    @property
+    def links(self) -> list[LinkSpec]:
+        return [link for link in (self.link, self.second_link, self.far_link) if link]
+
+    @property
+    def pairs(self) -> int:
+        """Of a sender and a peer, on each link. The fewer of the two take turns."""
+        return max(self.senders, self.peers)
+
+    @property
+    def flow_count(self) -> int:
+        return self.pairs * self.flows * (2 if self.second_link else 1)
+
+    @property
+    def times_transfers(self) -> bool:
+        return self.workload in ("transfers", "warm-transfers")
+
+    @property
+    def transfer_bytes(self) -> int:
+        return round(self.transfer_kb * 1000)
+
+    @property
+    def warmup_s(self) -> float:
+        return min(WARMUP_S, self.duration_s / 2)
+
+    def __str__(self) -> str:
+        traffic = self.model_dump(
+            include={"peers", "senders", "flows", "churn"}, exclude_defaults=True
+        )
+        return " ".join([str(self.link), *(f"{key}={value:g}" for key, value in traffic.items())])
 
     def changed(self, changes: Mapping[str, str]) -> Self:
         """With other values for some of its own keys, or its link's."""
         table = self.model_dump(by_alias=True)
         link = table["link"]
-        for key, value in changes.items():
+        for name, value in changes.items():
+            key = "duration_s" if name == "seconds" else name
             if key not in table and key not in link:
                 raise BenchError(unknown("key", key, [*link, *table]))
             (table if key in table else link)[key] = value
@@ -103,7 +212,7 @@ class Scenario(Table):
 
     @property
     def traces(self) -> list[str]:
-        return [link.trace for link in (self.link, self.second_link) if link and link.trace]
+        return [link.trace for link in self.links if link.trace]
 
 
 def bundled_names() -> list[str]:

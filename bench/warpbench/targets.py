@@ -1,9 +1,10 @@
 """Holds a scenario's runs against its targets."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import median
+from typing import Any
 
 from warpbench.contenders import JUDGED
 from warpbench.results import Run, median_figure
@@ -17,20 +18,25 @@ class _Kind:
     baseline: str | None = None
 
 
+_DOWNLOADS_OWN = "the algorithm that `download` names"
 # By the target's key in a scenario file.
 _KINDS = {
     "goodput": _Kind("goodput_mbps"),
     "of_bbr": _Kind("goodput_mbps", baseline="bbr"),
     "of_cubic": _Kind("goodput_mbps", baseline="cubic"),
+    "of_direct": _Kind("goodput_mbps", baseline=_DOWNLOADS_OWN),
     "queue_p95_ms": _Kind("queue_p95_ms", is_ceiling=True),
     "queue_of_bbr": _Kind("queue_p95_ms", is_ceiling=True, baseline="bbr"),
-    "drop_pct": _Kind("drop_pct", is_ceiling=True),
     "share": _Kind("share"),
     "jain": _Kind("jain"),
     "fill": _Kind("fill"),
     "transfer_of_bbr": _Kind("transfer_ms", is_ceiling=True, baseline="bbr"),
+    "transfer_of_cubic": _Kind("transfer_ms", is_ceiling=True, baseline="cubic"),
+    "transfer_p95_of_bbr": _Kind("transfer_p95_ms", is_ceiling=True, baseline="bbr"),
+    "transfer_p95_of_cubic": _Kind("transfer_p95_ms", is_ceiling=True, baseline="cubic"),
     "request_p99_ms": _Kind("request_p99_ms", is_ceiling=True),
     "recovery_s": _Kind("recovery_s", is_ceiling=True),
+    "reads_jitter": _Kind("reads_jitter"),
 }
 
 
@@ -43,6 +49,7 @@ class Check:
     least: float = -math.inf
     most: float = math.inf
     lacking: str | None = None
+    excuse: str | None = None
 
     @property
     def met(self) -> bool:
@@ -54,17 +61,34 @@ class Check:
         value = "none" if self.value is None else f"{self.value:.3g}"
         if self.value is not None and float(value) in (self.least, self.most):
             value = f"{self.value:.6g}"  # a near miss must not read as a tie
+        if self.excuse:
+            return f"{self.key} {value}, {self.excuse}"
         if self.most == math.inf:
             return f"{self.key} {value} {'>=' if self.met else '<'} {self.least:g}"
         if self.least == -math.inf:
-            return f"{self.key} {value} {'<=' if self.met else '>'} {self.most:g}"
+            return f"{self.key} {value} {'<=' if self.met else '>'} {self.most:.4g}"
         return f"{self.key} {value} {'in' if self.met else 'not in'} {self.least:g}-{self.most:g}"
+
+
+def _targets(scenario: Scenario) -> Iterator[tuple[str, _Kind, Any]]:
+    for key, kind in _KINDS.items():
+        if (target := getattr(scenario, key)) is not None:
+            is_own = kind.baseline == _DOWNLOADS_OWN
+            yield key, replace(kind, baseline=scenario.download) if is_own else kind, target
+
+
+def _drop_allowance(scenario: Scenario) -> tuple[str, float] | None:
+    """The baseline whose drops may stand in for `drop_pct`, and their multiple."""
+    multiples = (("bbr", scenario.drop_of_bbr), ("cubic", scenario.drop_of_cubic))
+    return next(((name, times) for name, times in multiples if times is not None), None)
 
 
 def baselines(scenario: Scenario) -> set[str]:
     """The contenders that this scenario's targets refer to."""
-    kinds = (kind for key, kind in _KINDS.items() if getattr(scenario, key) is not None)
-    return {kind.baseline for kind in kinds if kind.baseline}
+    names = {kind.baseline for _, kind, _ in _targets(scenario) if kind.baseline}
+    if allowance := _drop_allowance(scenario):
+        names.add(allowance[0])
+    return names if scenario.no_progress_s is None else names | {"cubic"}
 
 
 def check_targets(scenario: Scenario, runs: Mapping[str, Sequence[Run]]) -> list[Check]:
@@ -72,9 +96,7 @@ def check_targets(scenario: Scenario, runs: Mapping[str, Sequence[Run]]) -> list
     if JUDGED not in runs:
         return []
     checks = []
-    for key, kind in _KINDS.items():
-        if (target := getattr(scenario, key)) is None:
-            continue
+    for key, kind, target in _targets(scenario):
         if kind.baseline is None:
             value = median_figure(runs[JUDGED], kind.figure)
         elif kind.baseline in runs:
@@ -88,7 +110,37 @@ def check_targets(scenario: Scenario, runs: Mapping[str, Sequence[Run]]) -> list
             checks.append(Check(key, value, most=target))
         else:
             checks.append(Check(key, value, least=target))
-    return checks
+    return [*checks, *_check_drops(scenario, runs), *_check_progress(scenario, runs)]
+
+
+def _check_drops(scenario: Scenario, runs: Mapping[str, Sequence[Run]]) -> Iterator[Check]:
+    allowance = _drop_allowance(scenario)
+    if scenario.drop_pct is None and not allowance:
+        return
+    check = Check("drop_pct", median_figure(runs[JUDGED], "drop_pct"), most=scenario.drop_pct or 0)
+    if allowance:
+        baseline, times = allowance
+        theirs = median_figure(runs.get(baseline, ()), "drop_pct")
+        if theirs is not None:
+            check = replace(check, most=max(check.most, times * theirs))
+        elif not check.met:
+            check = Check(check.key, None, lacking=baseline)
+    yield check
+
+
+def _check_progress(scenario: Scenario, runs: Mapping[str, Sequence[Run]]) -> Iterator[Check]:
+    """Where direct CUBIC's flows wait that long too, the link is to blame."""
+    if (most_s := scenario.no_progress_s) is None:
+        return
+    key = "no_progress_s"
+    check = Check(key, median_figure(runs[JUDGED], key), most=most_s)
+    theirs_s = median_figure(runs.get("cubic", ()), key)
+    if check.met or (theirs_s is not None and theirs_s <= most_s):
+        yield check
+    elif theirs_s is None:
+        yield Check(key, None, lacking="cubic")
+    else:
+        yield Check(key, check.value, excuse=f"as CUBIC's {theirs_s:.3g}")
 
 
 def median_ratio(runs: Sequence[Run], baseline: Sequence[Run], figure: str) -> float | None:

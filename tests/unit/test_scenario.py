@@ -24,7 +24,7 @@ def test_bundled_sets_load(name):
 def test_the_scorecard_keeps_its_rows_and_defaults():
     scorecard = load_scenarios("scorecard")
     clean = scorecard["clean"]
-    assert len(scorecard) == 24
+    assert len(scorecard) == 45
     assert (clean.link.rate_mbps, clean.link.rtt_ms, clean.link.buffer_bytes) == (100, 40, 500_000)
     assert (clean.duration_s, clean.goodput, clean.queue_p95_ms) == (20, 92, 10)
 
@@ -54,7 +54,7 @@ def test_a_file_saved_on_windows_works(tmp_path):
         ("[a]\nshare = [0.3, 0.7]", "share needs"),
         ("[a]\nsenders = 2\nsecond_delay_line = { rate = 5 }", "takes only rtt"),
         ("[a]\nrecovery_s = 2", "outage"),
-        ("[a]\nsenders = 16\nflows = 128", "at most 128"),
+        ("[a]\nsenders = 16\nflows = 128", "at most 512"),
     ],
 )
 def test_mistakes_are_named(text, cause):

@@ -12,9 +12,9 @@ from warpbench.cli.words import parse_contenders, parse_pairs, parse_seeds, spli
 from warpbench.contenders import CONTENDERS, JUDGED
 from warpbench.errors import BenchError, unknown
 from warpbench.links.netem import beyond_netem
-from warpbench.linkspec import read_trace
+from warpbench.linkspec import MTU_BYTES, read_trace
 from warpbench.namespaces import is_real_root, isolate_process
-from warpbench.random_links import random_scenarios
+from warpbench.random_links import random_crowds, random_scenarios
 from warpbench.report.summary import meets_every_target
 from warpbench.results import Results
 from warpbench.runner import shuffled
@@ -22,6 +22,8 @@ from warpbench.scenario import Scenario, load_scenarios
 from warpbench.targets import baselines
 from warpbench.testbed import LinkKind
 from warpbench.trial import Trial
+
+_EMULATOR_ONLY = ("second_delay_line", "second_link", "far_link", "peer_rtts", "download")
 
 
 @click.command("run")
@@ -75,7 +77,14 @@ from warpbench.trial import Trial
     metavar="COUNT",
     help="Draw this many random links in place of SOURCE.",
 )
-@click.option("--random-seed", default=1, metavar="N", help="Which random links. Default: 1.")
+@click.option(
+    "--crowds",
+    "crowd_count",
+    type=click.IntRange(1, 10_000),
+    metavar="COUNT",
+    help="Draw this many crowds of peers and proxies in place of SOURCE.",
+)
+@click.option("--random-seed", default=1, metavar="N", help="Which links or crowds. Default: 1.")
 @click.option(
     "--traces",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
@@ -127,6 +136,7 @@ def command(
     duration_s: float | None,
     settings: Sequence[str],
     random_count: int | None,
+    crowd_count: int | None,
     random_seed: int,
     traces: Path | None,
     link_kind: LinkKind,
@@ -144,7 +154,15 @@ def command(
     if minimal and contenders:
         raise click.UsageError("Give --minimal or --contender, not both.")
     results = begin_results(
-        source, rows, duration_s, settings, random_count, random_seed, traces, link_kind
+        source,
+        rows,
+        duration_s,
+        settings,
+        random_count,
+        crowd_count,
+        random_seed,
+        traces,
+        link_kind,
     )
     chosen = parse_contenders(contenders)
     environment = parse_pairs("--proxy-env", proxy_environment)
@@ -170,15 +188,18 @@ def begin_results(
     duration_s: float | None,
     settings: Sequence[str],
     random_count: int | None,
+    crowd_count: int | None,
     random_seed: int,
     traces: Path | None,
     link_kind: str,
 ) -> Results:
     """Results without runs: the scenarios that the flags choose, and a note on each skipped one."""
-    if source and random_count:
-        raise click.UsageError("Give SOURCE or --random, not both.")
+    if sum(map(bool, (source, random_count, crowd_count))) > 1:
+        raise click.UsageError("Give only one of SOURCE, --random and --crowds.")
     if random_count:
         scenarios = random_scenarios(random_count, random_seed)
+    elif crowd_count:
+        scenarios = random_crowds(crowd_count, random_seed)
     elif settings and not source and not rows:
         scenarios = {"custom": Scenario()}
     else:
@@ -212,8 +233,14 @@ def _select(names: Collection[str], rows: Sequence[str]) -> list[str]:
 
 
 def _obstacle(scenario: Scenario, link_kind: str, *, has_traces: bool) -> str | None:
+    simulated_only = scenario.model_dump(exclude_defaults=True).keys() & {
+        *("peers", "rivals", "against", "download", "stock_buffers", "mtu", "churn", "light_peers")
+    }
+    if link_kind != "simulator" and (simulated_only or scenario.workload == "transfers"):
+        return "only `warpbench simulate` plays this traffic"
     if link_kind == "netem":
-        split = [key for key in ("second_delay_line", "second_link") if getattr(scenario, key)]
+        split = [key for key in _EMULATOR_ONLY if getattr(scenario, key)]
+        split += ["mtu"] if scenario.mtu != MTU_BYTES else []
         if options := beyond_netem(scenario.link) + split:
             return f"netem cannot do {', '.join(options)}"
     for trace in scenario.traces:

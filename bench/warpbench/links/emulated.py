@@ -8,7 +8,6 @@ from contextlib import suppress
 
 from warpbench._emulator import Emulator
 from warpbench._link import Direction
-from warpbench._queue_log import QueueLog
 from warpbench.links.devices import open_device
 from warpbench.links.link import INTERVAL_S, Bottleneck, End, Lag, Link, LinkReport
 from warpbench.linkspec import LinkSpec
@@ -85,7 +84,7 @@ class EmulatedLink(Link):
         emulator = self._emulator
         delivered = max(emulator.delivered, 1)
         return LinkReport(
-            bottlenecks=[_summary(data.log) for data, _ in self._bottlenecks],
+            bottlenecks=[Bottleneck.of(data.log) for data, _ in self._bottlenecks],
             lag=Lag(
                 late_pct=100 * emulator.delivered_late / delivered,
                 mean_late_ms=emulator.total_late_ns / delivered / 1e6,
@@ -117,13 +116,3 @@ def _tick_ns(spec: LinkSpec) -> int:
 def _tolerance_ns(spec: LinkSpec) -> int:
     """A packet is late after 1 ms, or sooner on a short link."""
     return int(min(1.0, max(0.1, spec.rtt_ms / 2)) * 1e6)
-
-
-def _summary(log: QueueLog) -> Bottleneck:
-    return Bottleneck(
-        queue_p50_ms=log.queue_ms(0.5),
-        queue_p95_ms=log.queue_ms(0.95),
-        drop_pct=log.drop_pct,
-        marked_packets=log.marked,
-        series=log.series(),
-    )

@@ -9,6 +9,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from warpbench._queue_log import QueueLog
 from warpbench.linkspec import QueueInterval
 from warpbench.namespaces import Namespace
 
@@ -47,6 +48,16 @@ class Bottleneck(Record):
     drop_pct: float
     marked_packets: int = 0
     series: list[QueueInterval]
+
+    @classmethod
+    def of(cls, log: QueueLog) -> Self:
+        return cls(
+            queue_p50_ms=log.queue_ms(0.5),
+            queue_p95_ms=log.queue_ms(0.95),
+            drop_pct=log.drop_pct,
+            marked_packets=log.marked,
+            series=log.series(),
+        )
 
 
 class Lag(Record):

@@ -56,7 +56,7 @@ def _section(results: Results, name: str) -> str:
         title: [line for run in runs for line in _lines(run, points_of(run))]
         for title, points_of in charts.items()
     }
-    about = f"{scenario.link}."
+    about = f"{scenario}."
     if scenario.rival:
         about += f" Beside a direct {scenario.rival} flow, which the first chart leaves out."
     if any(len(group) > 1 for group in groups):

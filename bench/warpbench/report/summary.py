@@ -1,12 +1,15 @@
 """What a report says, as rows of text that the terminal and the page both show."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean, median
 from typing import Literal
 
 from warpbench import verdicts
 from warpbench.contenders import CONTENDERS, JUDGED, OURS
 from warpbench.links.link import INTERVAL_S
+from warpbench.random_links import is_drawn
 from warpbench.results import Results, Run, median_figure
 from warpbench.scenario import Scenario
 from warpbench.targets import check_targets, median_ratio, of_better_baseline
@@ -24,9 +27,13 @@ _COLUMNS = {
     "share": ("share", ".2f"),
     "jain": ("Jain", ".2f"),
     "fill": ("fill", ".2f"),
-    "transfer_ms": ("1 MB ms", ".0f"),
+    "far_drop_pct": ("far drops %", ".1f"),
+    "no_progress_s": ("no progress s", ".1f"),
+    "transfer_ms": ("transfer ms", ".0f"),
+    "transfer_p95_ms": ("transfer p95 ms", ".0f"),
     "request_p99_ms": ("request p99 ms", ".1f"),
     "recovery_s": ("recovery s", ".1f"),
+    "reads_jitter": ("reads jitter", ".2f"),
 }
 _WORST_LISTED = 5
 
@@ -50,6 +57,7 @@ def figures_table(results: Results, names: Sequence[str]) -> Summary:
         ["scenario", "contender", *(_COLUMNS[key][0] for key in columns)],
         text_columns=2,
     )
+    table.headings += ["worst Mbit/s"] if seeds > 1 else []
     for name in names:
         for index, (contender, group) in enumerate(results.runs_of(name).items()):
             flag = " !" if any(map(is_doubtful, group)) else ""
@@ -57,6 +65,8 @@ def figures_table(results: Results, names: Sequence[str]) -> Summary:
             for key in columns:
                 value = median_figure(group, key)
                 cells.append("" if value is None else format(value, _COLUMNS[key][1]))
+            if seeds > 1:
+                cells.append(f"{min(run.figures.goodput_mbps for run in group):.1f}")
             table.rows.append((cells, "strong" if contender in OURS else "plain"))
     return table
 
@@ -105,7 +115,10 @@ def targets_table(results: Results) -> Summary:
             result, tone = "pass", "good"
         if any(is_doubtful(run) for group in runs.values() for run in group):
             result += " !"
-        table.rows.append(([name, result, ", ".join(map(str, missed or checks))], tone))
+        words = ", ".join(map(str, missed or checks))
+        if missed and is_drawn(name):
+            words += f" ({scenario})"
+        table.rows.append(([name, result, words], tone))
     passed = sum(tone == "good" for _, tone in table.rows)
     table.title = f"Targets: {passed} of {len(table.rows)} scenarios pass"
     return table
@@ -117,14 +130,20 @@ def meets_every_target(results: Results) -> bool:
 
 
 def worst_table(results: Results) -> Summary:
-    """Empty unless there are more scenarios than it lists."""
-    table = Summary(
-        "Worst five against the better of direct CUBIC and BBR", ["scenario", "link", "ratio"], 2
-    )
+    """The worst twentieth, and at least five. Empty unless there are more scenarios than that."""
+    table = Summary("", ["scenario", "link", "ratio"], 2)
     ratios = {name: of_better_baseline(results.runs_of(name)) for name in results.scenarios}
     ranked = sorted((ratio, name) for name, ratio in ratios.items() if ratio is not None)
-    for ratio, name in ranked[:_WORST_LISTED] if len(ranked) > _WORST_LISTED else ():
-        table.rows.append(([name, str(results.scenarios[name].link), f"{ratio:.2f}"], "plain"))
+    if len(ranked) <= _WORST_LISTED:
+        return table
+    twentieth = [ratio for ratio, _ in ranked[: math.ceil(len(ranked) / 20)]]
+    table.title = (
+        f"Against the better of direct CUBIC and BBR, on {len(ranked)} links: "
+        f"median {median(ratio for ratio, _ in ranked):.2f}, "
+        f"worst twentieth {twentieth[-1]:.2f} or less, with a mean of {fmean(twentieth):.2f}"
+    )
+    for ratio, name in ranked[: max(len(twentieth), _WORST_LISTED)]:
+        table.rows.append(([name, str(results.scenarios[name]), f"{ratio:.2f}"], "plain"))
     return table
 
 
@@ -139,7 +158,7 @@ def verdicts_table(results: Results) -> Summary:
     for run in results.runs:
         scenario = results.scenarios[run.scenario]
         if run.contender == JUDGED and not scenario.second_link:
-            shared = scenario.rival or scenario.senders > 1
+            shared = scenario.rival or scenario.senders > 1 or scenario.link.cross_mbps
             groups["shared" if shared else "alone"].append(_observations(run, scenario))
     for traffic, runs in groups.items():
         for name, matrix in verdicts.score(runs).items() if any(runs) else ():

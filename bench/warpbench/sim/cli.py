@@ -1,6 +1,7 @@
 """`warpbench simulate`."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import click
@@ -11,11 +12,10 @@ from warpbench.cli.words import parse_seeds
 from warpbench.errors import BenchError
 from warpbench.report import summary
 from warpbench.report.terminal import new_console, print_results, print_table
-from warpbench.results import Results
-from warpbench.scenario import Scenario
+from warpbench.results import check_writable
+from warpbench.scenario import Scenario, Stock
 from warpbench.sim import naming
 from warpbench.sim.runs import simulated_run
-from warpbench.sim.simulation import Stock
 from warpbench.targets import baselines
 
 Step = TypeVar("Step")
@@ -27,6 +27,7 @@ _AS_IN_RUN = (
     "duration_s",
     "settings",
     "random_count",
+    "crowd_count",
     "random_seed",
     "traces",
 )
@@ -49,30 +50,51 @@ _SIMULATED = (
     type=click.Choice(["jitter", "congestion"]),
     help="Take all delay and loss for this, to show what the classifier is worth.",
 )
+@click.option("--baselines", "all_baselines", is_flag=True, help="Play CUBIC and BBR on every row.")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Save the results, for `warpbench report`.",
+)
 @click.option("--check", is_flag=True, help="Exit with 1 unless every target is met.")
 def command(
-    seeds: Sequence[str], verdicts: bool, forced_verdict: str | None, check: bool, **choice: Any
+    seeds: Sequence[str],
+    verdicts: bool,
+    forced_verdict: str | None,
+    all_baselines: bool,
+    output: Path | None,
+    check: bool,
+    **choice: Any,
 ) -> None:
     """Play scenarios in the simulator, without a kernel or root.
 
     SOURCE is a TOML file or a bundled set: scorecard (the default), workloads or netem.
     """
     chosen_seeds = parse_seeds(seeds)
-    results = run.begin_results(link_kind="emulator", **choice)
-    _keep_bulk_uploads(results)
+    results = run.begin_results(link_kind="simulator", **choice)
+    results.notes += [
+        f"{name} has no warp: the simulator does not model a gateway that receives."
+        for name, scenario in results.scenarios.items()
+        if scenario.download
+    ]
+    if output:
+        check_writable(output)
     trials = [
         (name, scenario, algorithm, seed)
         for name, scenario in results.scenarios.items()
-        for algorithm in _algorithms(scenario)
+        for algorithm in _algorithms(scenario, all_baselines)
         for seed in chosen_seeds
     ]
     results.runs = [simulated_run(*trial, forced_verdict) for trial in _with_progress(trials)]
     results.complete = True
+    results.notes.append(_SIMULATED)
+    if forced_verdict:
+        results.notes.append(f"The verdict is forced to {forced_verdict}.")
+    if output:
+        results.save(output)
 
     console = new_console()
-    console.print(_SIMULATED, style="yellow")
-    if forced_verdict:
-        console.print(f"The verdict is forced to {forced_verdict}.", style="yellow")
     print_results(console, results)
     if verdicts:
         print_table(console, summary.verdicts_table(results))
@@ -89,17 +111,10 @@ def command(
         raise BenchError("not every target is met")
 
 
-def _keep_bulk_uploads(results: Results) -> None:
-    for name, scenario in list(results.scenarios.items()):
-        if scenario.workload != "bulk":
-            del results.scenarios[name]
-            results.notes.append(f"Skipped {name}: the simulator plays bulk uploads only.")
-    if not results.scenarios:
-        raise BenchError(f"nothing to simulate. {results.notes[-1]}")
-
-
-def _algorithms(scenario: Scenario) -> list[Literal["warp"] | Stock]:
-    return ["warp", *(rival for rival in _RIVALS if rival in baselines(scenario))]
+def _algorithms(scenario: Scenario, all_baselines: bool) -> list[Literal["warp"] | Stock]:
+    if scenario.download:
+        return [scenario.download]
+    return ["warp", *(name for name in _RIVALS if all_baselines or name in baselines(scenario))]
 
 
 def _with_progress(steps: Sequence[Step]) -> Iterable[Step]:

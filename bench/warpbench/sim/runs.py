@@ -6,8 +6,7 @@ from typing import Literal
 from warpbench.figures import recovery_s
 from warpbench.links.link import LinkReport
 from warpbench.results import PathSample, Run, SenderSample
-from warpbench.scenario import Scenario
-from warpbench.sim.simulation import SEGMENT_BYTES, Stock
+from warpbench.scenario import Scenario, Stock
 from warpbench.sim.trial import simulate
 
 
@@ -23,7 +22,7 @@ def simulated_run(
         SenderSample(
             time_s=time_s,
             rtt_ms=path.rtt_us / 1000,
-            window_packets=path.window_bytes // SEGMENT_BYTES,
+            window_packets=path.window_bytes // scenario.mtu,
             pacing_mbps=path.pacing_rate_bps / 1e6,
             acked_bytes=path.delivered_bytes,
             retransmitted_packets=path.retransmitted_packets,
@@ -40,8 +39,9 @@ def simulated_run(
         problems=[],
         figures=outcome.figures,
         counters={},
-        link=LinkReport(bottlenecks=[outcome.bottleneck]),
+        link=LinkReport(bottlenecks=outcome.bottlenecks),
         goodput_mbps={"simulated": outcome.goodput_series_mbps},
+        flows_mbps=outcome.flows_mbps,
         sender=sender,
         paths=[
             PathSample(time_s=time_s, proxy=0, **asdict(path)) for time_s, path in outcome.statuses

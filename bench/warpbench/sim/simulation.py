@@ -1,20 +1,23 @@
 """Links, proxies and flows, in simulated time."""
 
-from collections.abc import Sequence
-from typing import Literal
+import math
+from collections.abc import Mapping, Sequence
+from itertools import islice
 
 from warpbench._link import Direction
 from warpbench._queue_log import QueueLog
-from warpbench.linkspec import LinkSpec
+from warpbench.linkspec import MTU_BYTES, LinkSpec
+from warpbench.scenario import WARMUP_S, Stock
 from warpbench.sim._network import run
 from warpbench.sim._rivals import Bbr, Cubic
 from warpbench.sim._tcp import Connection
 from warpbench.sim._warp import CLOCK_START_US, Proxy, Warp
 from warpproxy.congestion import PathStatus
 
-SEGMENT_BYTES = 1460
+SEGMENT_BYTES = 1448
 ENDLESS = 1 << 40
-Stock = Literal["cubic", "bbr"]
+FIRST_PEER = 2
+_WINDOW_BYTES = 24 << 20  # of a 32 MB buffer
 
 
 class Simulation:
@@ -25,12 +28,16 @@ class Simulation:
         *links: LinkSpec,
         seed: int = 1,
         other_lanes: Sequence[LinkSpec] = (),
+        far_links: Mapping[int, LinkSpec] | None = None,
         interval_ms: float = 100,
+        warmup_s: float = WARMUP_S,
+        mtu_bytes: int = MTU_BYTES,
         loses_both_ways: bool = False,
     ) -> None:
-        """`other_lanes` are further delay lines behind the first link's bottleneck."""
+        """`other_lanes` and `far_links` lie behind the first link's bottleneck."""
         self._links = links
-        self._lanes = [links[0], *other_lanes]
+        self._mtu_bytes = mtu_bytes
+        self.segment_bytes = mtu_bytes - (MTU_BYTES - SEGMENT_BYTES)
         self._forward, self._back = (
             [
                 Direction(
@@ -38,6 +45,8 @@ class Simulation:
                     f"{seed}/{index}" + ("/back" if loses_both_ways and not is_forward else ""),
                     carries_data=is_forward or loses_both_ways,
                     other_lanes=() if index else other_lanes,
+                    far_links=None if index else far_links,
+                    warmup_ms=warmup_s * 1000,
                     interval_ms=interval_ms,
                 )
                 for index, link in enumerate(links)
@@ -55,6 +64,10 @@ class Simulation:
     def queue_log(self, link: int = 0) -> QueueLog:
         return self._forward[link].log
 
+    def queue_logs(self) -> list[QueueLog]:
+        """The links', and then the far links'."""
+        return [*(direction.log for direction in self._forward), *self._forward[0].far_logs]
+
     def add_proxy(self, forced_verdict: str | None = None) -> Proxy:
         self._proxies.append(Proxy(forced_verdict))
         return self._proxies[-1]
@@ -66,16 +79,22 @@ class Simulation:
         packets: int = ENDLESS,
         link: int = 0,
         lane: int = 0,
-        peer: int = 2,
+        peer: int = FIRST_PEER,
         after_s: float = 0,
+        until_s: float = math.inf,
+        closes_when_done: bool = False,
+        payload_bytes: int | None = None,
+        window_bytes: int = _WINDOW_BYTES,
         backwards: bool = False,
     ) -> Connection:
-        """A flow to 10.0.0.`peer`, which sends its first packet a handshake from now."""
+        """A flow to the address that is `peer` after 10.0.0.0.
+
+        It sends its SYN `after_s` from now, and is cut off `until_s` from now.
+        """
         if isinstance(sender, Proxy):
             algorithm: Warp | Cubic | Bbr = Warp(sender, peer)
         else:
             algorithm = Cubic() if sender == "cubic" else Bbr()
-        spec = self._lanes[lane] if lane else self._links[link]
         there, back = self._forward[link], self._back[link]
         if backwards:
             there, back = back, there
@@ -85,9 +104,14 @@ class Simulation:
             back,
             len(self._connections),
             lane=lane,
-            ecn=spec.ecn_ms > 0,
+            ecn=self._links[link].ecn_ms > 0,
             open_ns=self._now_ns + round(after_s * 1e9),
-            handshake_ns=round(spec.base_rtt_ms(self.now_s) * 1e6),
+            close_ns=None if until_s == math.inf else self._now_ns + round(until_s * 1e9),
+            closes_when_done=closes_when_done,
+            mtu_bytes=self._mtu_bytes,
+            payload_bytes=payload_bytes,
+            window_bytes=window_bytes,
+            paws=not isinstance(sender, Proxy),  # the proxy keeps it off reordered segments
         )
         connection.offer(packets)
         self._connections.append(connection)
@@ -103,16 +127,20 @@ class Simulation:
         before = [connection.received for connection in connections]
         self.advance(duration_s)
         return [
-            (connection.received - packets) * SEGMENT_BYTES * 8 / duration_s / 1e6
+            (connection.received - packets) * self.segment_bytes * 8 / duration_s / 1e6
             for connection, packets in zip(connections, before, strict=True)
         ]
+
+    def no_progress_s(self, connection: Connection) -> float:
+        """The longest so far, for a flow that always has data."""
+        return connection.longest_wait_ns(self._now_ns) / 1e9
 
     @property
     def clock_us(self) -> int:
         """What the proxies' clock reads."""
         return CLOCK_START_US + self._now_ns // 1000
 
-    def paths(self, proxy: Proxy) -> list[PathStatus]:
+    def paths(self, proxy: Proxy, most: int | None = None) -> list[PathStatus]:
         engine = proxy.engine
         statuses = (engine.status(path_id, self.clock_us) for path_id in engine.path_ids())
-        return [status for status in statuses if status]
+        return list(islice(filter(None, statuses), most))

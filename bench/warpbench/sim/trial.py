@@ -1,29 +1,44 @@
-"""Plays a scenario's bulk upload in the simulator."""
+"""Plays a scenario in the simulator."""
 
+import math
+import random
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from warpbench.figures import fill
+from warpbench import figures
 from warpbench.links.link import Bottleneck
+from warpbench.plan import REQUEST_BYTES, Flow, light_starts_s, plan_of
 from warpbench.results import Figures
-from warpbench.scenario import Scenario
-from warpbench.sim.simulation import SEGMENT_BYTES, Simulation, Stock
-from warpbench.stats import jain_index
+from warpbench.scenario import Scenario, Stock
+from warpbench.sim._tcp import Connection
+from warpbench.sim.simulation import FIRST_PEER, Simulation
+from warpbench.sim.workloads import POLL_S, Bursts, Requests, Transfers
 from warpbench.verdicts import Observation, Reading, observe
 from warpproxy.congestion import PathStatus
 
-# Flows that start "together" are this far apart, as real ones are.
-_STAGGER_S = 0.0013
+# Flows that start "together" do so within this time, and a little more for each, as real ones do.
+_STAGGER_S = 0.005
+_STAGGER_PER_FLOW_S = 0.0003
+# What is in flight when an application keeps Linux's default 4 MB of send buffer full.
+_STOCK_WINDOW_BYTES = 3 << 20
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """`statuses` and `observations` are those of the first sender's first path."""
+
     seed: int
     figures: Figures
     observations: list[Observation]
     statuses: list[tuple[float, PathStatus]]
-    bottleneck: Bottleneck
+    bottlenecks: list[Bottleneck]
     goodput_series_mbps: list[float]
+    flows_mbps: list[float]
+
+    @property
+    def bottleneck(self) -> Bottleneck:
+        return self.bottlenecks[0]
 
 
 def simulate(
@@ -34,62 +49,147 @@ def simulate(
     forced_verdict: str | None = None,
     interval_s: float = 0.1,
 ) -> Outcome:
-    """The verdicts and statuses are those of the first sender's first path."""
-    links = [link for link in (scenario.link, scenario.second_link) if link]
-    lanes = [scenario.second_delay_line] if scenario.second_delay_line else []
-    simulation = Simulation(*links, seed=seed, other_lanes=lanes, interval_ms=interval_s * 1000)
-    count = scenario.senders if algorithm == "warp" else 0
-    proxies = [simulation.add_proxy(forced_verdict) for _ in range(count)]
-    groups = [
-        [
-            simulation.connect(
-                proxies[sender] if algorithm == "warp" else algorithm,
-                link=link,
-                lane=sender if lanes else 0,
-                after_s=_STAGGER_S * (sender * (1 + seed % 5) + flow / scenario.flows),
-            )
-            for flow in range(scenario.flows)
+    return Play(scenario, algorithm, seed, forced_verdict, interval_s).finish()
+
+
+class Play:
+    """A scenario, set up. To look inside a run, call step() and read `simulation` and `proxies`."""
+
+    def __init__(
+        self,
+        scenario: Scenario,
+        algorithm: Literal["warp"] | Stock = "warp",
+        seed: int = 1,
+        forced_verdict: str | None = None,
+        interval_s: float = 0.1,
+    ) -> None:
+        self._scenario, self._algorithm, self._seed = scenario, algorithm, seed
+        self._interval_s = interval_s
+        self.plan = plan = plan_of(scenario, seed)
+        self.simulation = simulation = Simulation(
+            *plan.links,
+            seed=seed,
+            other_lanes=plan.other_lanes,
+            far_links=plan.far_links,
+            interval_ms=interval_s * 1000,
+            warmup_s=scenario.warmup_s,
+            mtu_bytes=scenario.mtu,
+        )
+        count = scenario.senders if algorithm == "warp" else 0
+        self.proxies = [simulation.add_proxy(forced_verdict) for _ in range(count)]
+        self._random = random.Random(f"starts {seed}")
+        self._statuses: list[tuple[float, PathStatus]] = []
+        self._verdicts: list[tuple[float, str, str]] = []
+        self._series_mbps: list[float] = []
+        self._received_mbit = 0.0
+        self._requests: Requests | None = None
+        self._transfers: Transfers | None = None
+        # The connections of each of the plan's flows.
+        self.connections = self._start_transfers() if scenario.times_transfers else self._start()
+        self._applications: list[Requests | Transfers | Bursts] = [
+            Bursts(self._connect(flow, packets=0), first_s)
+            for flow, first_s in zip(plan.light_flows, light_starts_s(plan), strict=True)
         ]
-        for sender in range(scenario.senders)
-        for link in range(len(links))
-    ]
-    if scenario.rival:
-        groups.append([simulation.connect(scenario.rival, after_s=_STAGGER_S * (seed % 5))])
+        self._applications += filter(None, (self._requests, self._transfers))
+        self._rivals = [
+            simulation.connect(scenario.rival, after_s=self._stagger_s())
+            for _ in range(scenario.rivals)
+            if scenario.rival
+        ]
+        if scenario.against:
+            simulation.connect(scenario.against, after_s=self._stagger_s(), backwards=True)
 
-    ours = [flow for group in groups[: scenario.senders * len(links)] for flow in group]
-    statuses, series_mbps = [], []
-    for _ in range(round(scenario.duration_s / interval_s)):
-        if scenario.freeze_s:
-            for proxy in proxies:
-                proxy.frozen = 0 <= simulation.now_s - scenario.freeze_s[0] < scenario.freeze_s[1]
-        series_mbps.append(sum(simulation.goodputs_mbps(ours, interval_s)))
-        if proxies and (paths := simulation.paths(proxies[0])):
-            statuses.append((simulation.now_s, paths[0]))
+    def _stagger_s(self) -> float:
+        return self._random.uniform(0, _STAGGER_S + _STAGGER_PER_FLOW_S * len(self.plan.flows))
 
-    mbps_per_packet = SEGMENT_BYTES * 8 / scenario.duration_s / 1e6
-    goodputs_mbps = [sum(flow.received for flow in group) * mbps_per_packet for group in groups]
-    logs = [simulation.queue_log(index) for index in range(len(links))]
-    figures = Figures(
-        goodput_mbps=sum(goodputs_mbps),
-        queue_p50_ms=max(log.queue_ms(0.5) for log in logs),
-        queue_p95_ms=max(log.queue_ms(0.95) for log in logs),
-        drop_pct=max(log.drop_pct for log in logs),
-        retransmit_pct=100
-        * sum(flow.retransmitted for flow in ours)
-        / max(sum(flow.sent for flow in ours), 1),
-    )
-    if scenario.second_link:
-        figures.fill = min(map(fill, goodputs_mbps, links))
-    elif len(groups) > 1:
-        figures.share = goodputs_mbps[0] / max(figures.goodput_mbps, 1e-9)
-        figures.jain = jain_index(goodputs_mbps)
-    readings = [Reading(time_s, path.verdict, path.rtt_us / 1000) for time_s, path in statuses]
-    bottleneck = Bottleneck(
-        queue_p50_ms=logs[0].queue_ms(0.5),
-        queue_p95_ms=logs[0].queue_ms(0.95),
-        drop_pct=logs[0].drop_pct,
-        marked_packets=logs[0].marked,
-        series=logs[0].series(),
-    )
-    observations = observe(scenario.link, bottleneck.series, readings, interval_s)
-    return Outcome(seed, figures, observations, statuses, bottleneck, series_mbps)
+    def _connect(self, flow: Flow, **options: Any) -> Connection:
+        algorithm = self._algorithm
+        if self._scenario.stock_buffers and algorithm != "warp":
+            options["window_bytes"] = _STOCK_WINDOW_BYTES
+        return self.simulation.connect(
+            self.proxies[flow.sender] if algorithm == "warp" else algorithm,
+            link=flow.link,
+            lane=flow.lane,
+            peer=FIRST_PEER + flow.peer,
+            **options,
+        )
+
+    def _start(self) -> list[list[Connection]]:
+        connections = [
+            [
+                self._connect(flow, after_s=start_s + self._stagger_s(), until_s=end_s)
+                for start_s, end_s in flow.visits
+            ]
+            for flow in self.plan.flows
+        ]
+        if self._scenario.workload == "requests":
+            asking = self._connect(self.plan.flows[0], packets=0, payload_bytes=REQUEST_BYTES)
+            self._requests = Requests(asking)
+        return connections
+
+    def _start_transfers(self) -> list[list[Connection]]:
+        scenario, flow = self._scenario, self.plan.flows[0]
+        warm_s = scenario.warmup_s if scenario.workload == "warm-transfers" else 0
+        packets = math.ceil(scenario.transfer_bytes / self.simulation.segment_bytes)
+        connections = [self._connect(flow, until_s=warm_s)] if warm_s else []
+
+        def connect() -> Connection:
+            connections.append(self._connect(flow, packets=packets, closes_when_done=True))
+            return connections[-1]
+
+        self._transfers = Transfers(connect, warm_s)
+        return [connections]
+
+    def _ours(self) -> list[Connection]:
+        return [connection for flow in self.connections for connection in flow]
+
+    def _mbit(self, connections: Iterable[Connection]) -> float:
+        return sum(each.received for each in connections) * self.simulation.segment_bytes * 8 / 1e6
+
+    def step(self) -> None:
+        """Advances by one interval."""
+        simulation, scenario = self.simulation, self._scenario
+        if freeze_s := scenario.freeze_s:
+            for proxy in self.proxies:
+                proxy.frozen = 0 <= simulation.now_s - freeze_s[0] < freeze_s[1]
+        polls = max(round(self._interval_s / POLL_S), 1) if self._applications else 1
+        for _ in range(polls):
+            simulation.advance(self._interval_s / polls)
+            for application in self._applications:
+                application.poll(simulation.now_s)
+        before_mbit, self._received_mbit = self._received_mbit, self._mbit(self._ours())
+        self._series_mbps.append((self._received_mbit - before_mbit) / self._interval_s)
+        if self.proxies:
+            paths = simulation.paths(self.proxies[0], most=None if scenario.light_peers else 1)
+            self._statuses += [(simulation.now_s, path) for path in paths[:1]]
+            self._verdicts += [(simulation.now_s, path.peer, path.verdict) for path in paths]
+
+    def finish(self) -> Outcome:
+        scenario, simulation = self._scenario, self.simulation
+        while len(self._series_mbps) < round(scenario.duration_s / self._interval_s):
+            self.step()
+        ours = self._ours()
+        seen = figures.Seen(
+            flows_mbps=[self._mbit(flow) / simulation.now_s for flow in self.connections],
+            rivals_mbps=self._mbit(self._rivals) / simulation.now_s,
+            no_progress_s=max(map(simulation.no_progress_s, ours), default=0),
+            bottlenecks=[Bottleneck.of(log) for log in simulation.queue_logs()],
+            retransmit_pct=100
+            * sum(connection.retransmitted for connection in ours)
+            / max(sum(connection.sent for connection in ours), 1),
+            transfers_s=self._transfers.durations_s if self._transfers else [],
+            requests=self._requests.timings(simulation.now_s) if self._requests else [],
+            verdicts=self._verdicts,
+        )
+        readings = [
+            Reading(time_s, path.verdict, path.rtt_us / 1000) for time_s, path in self._statuses
+        ]
+        return Outcome(
+            self._seed,
+            figures.summarise(scenario, self.plan, seen),
+            observe(scenario.link, seen.bottlenecks[0].series, readings, self._interval_s),
+            self._statuses,
+            seen.bottlenecks,
+            self._series_mbps,
+            list(seen.flows_mbps),
+        )

@@ -6,7 +6,7 @@ They are cross traffic for the simulator. Figures that compare us with them come
 from libc.math cimport INFINITY, cbrt
 from libc.stdint cimport int64_t
 
-from warpbench.sim._tcp cimport SEGMENT_BYTES, Algorithm, Connection
+from warpbench.sim._tcp cimport Algorithm, Connection
 
 cdef double CUBIC_C = 0.4
 cdef double CUBIC_BETA = 0.7
@@ -16,29 +16,34 @@ cdef int64_t SECOND = 1000000000
 
 
 cdef class Cubic(Algorithm):
-    cdef double _threshold, _peak, _reno, _plateau_s
-    cdef int64_t _epoch_ns, _reduced_ns, _delayed_acks
+    cdef double _threshold, _peak, _reno, _plateau_s, _prior_window, _prior_threshold
+    cdef int64_t _epoch_ns, _delayed_acks
 
     def __init__(self):
         self._threshold = INFINITY
 
-    cdef void _reduce(self, Connection connection, int64_t now_ns) noexcept:
+    cdef int reduce(self, Connection connection, int64_t now_ns) except -1:
         cdef double window = connection.window_packets
+        self._prior_window, self._prior_threshold = window, self._threshold
         self._peak = window * (1 + CUBIC_BETA) / 2 if window < self._peak else window
         self._threshold = connection.window_packets = max(window * CUBIC_BETA, 2)
-        self._epoch_ns, self._reduced_ns = 0, now_ns
+        self._epoch_ns = 0
+        return 0
+
+    cdef int undo(self, Connection connection, int64_t now_ns) except -1:
+        connection.window_packets = max(connection.window_packets, self._prior_window)
+        self._threshold = max(
+            self._threshold, self._prior_threshold, 0.75 * self._prior_window
+        )
+        return 0
 
     cdef int time_out(self, Connection connection, int64_t now_ns) except -1:
-        self._reduce(connection, now_ns)
+        self._peak = 0
         return 0
 
     cdef int ack(self, Connection connection, int64_t now_ns) except -1:
         cdef double window = connection.window_packets
-        if connection.lost_now or connection.marked_now:
-            if now_ns - self._reduced_ns > 1.5 * connection.srtt_ns:
-                self._reduce(connection, now_ns)
-            return 0
-        if not connection.has_data():
+        if connection.reducing or not connection.has_data() or connection.peer_is_full():
             return 0
         if window < self._threshold:
             # HyStart: eight samples in a row show a queue.
@@ -75,14 +80,17 @@ cdef class Bbr(Algorithm):
     cdef Phase _phase
     cdef double _rates[10]
     cdef double _extra_acked[2]
-    cdef double _full_rate, _window, _epoch_acked
+    cdef double _full_rate, _window, _epoch_acked, _segment_bytes
     cdef int64_t _round, _round_end, _flat_rounds, _cycle, _phase_ns
     cdef int64_t _min_rtt_ns, _min_rtt_at_ns, _epoch_ns
 
     cdef int open(self, Connection connection, int64_t now_ns) except -1:
         self._min_rtt_ns, self._min_rtt_at_ns = connection.min_rtt_ns, now_ns
         self._window = connection.window_packets
-        connection.rate = BBR_STARTUP_GAIN * self._window * SEGMENT_BYTES * 1e9 / self._min_rtt_ns
+        self._segment_bytes = connection.segment_bytes
+        connection.rate = (
+            BBR_STARTUP_GAIN * self._window * self._segment_bytes * 1e9 / self._min_rtt_ns
+        )
         return 0
 
     cdef int ack(self, Connection connection, int64_t now_ns) except -1:
@@ -103,7 +111,7 @@ cdef class Bbr(Algorithm):
             rate = max(rate, self._rates[index])
         if not rate:
             return 0
-        cdef double pipe_packets = rate * self._min_rtt_ns / 1e9 / SEGMENT_BYTES
+        cdef double pipe_packets = rate * self._min_rtt_ns / 1e9 / self._segment_bytes
         self._advance(connection, now_ns, new_round, rate, pipe_packets)
 
         if self._phase == STARTUP:
@@ -155,7 +163,7 @@ cdef class Bbr(Algorithm):
             self._phase_ns = now_ns
 
     cdef double _aggregation_packets(self, Connection connection, int64_t now_ns, double rate):
-        cdef double expected = rate * (now_ns - self._epoch_ns) / 1e9 / SEGMENT_BYTES
+        cdef double expected = rate * (now_ns - self._epoch_ns) / 1e9 / self._segment_bytes
         cdef int index = self._round // 5 % 2
         if self._epoch_acked <= expected:
             self._epoch_ns, self._epoch_acked, expected = now_ns, 0, 0
@@ -165,4 +173,6 @@ cdef class Bbr(Algorithm):
         )
         if self._phase == STARTUP:
             return 0
-        return min(max(self._extra_acked[0], self._extra_acked[1]), 0.1 * rate / SEGMENT_BYTES)
+        return min(
+            max(self._extra_acked[0], self._extra_acked[1]), 0.1 * rate / self._segment_bytes
+        )

@@ -2,9 +2,10 @@
 
 from libc.stdint cimport INT64_MAX, int64_t, uint32_t, uint64_t
 
-from warpbench.sim._tcp cimport SEGMENT_BYTES, Algorithm, Connection
+from warpbench.sim._tcp cimport Algorithm, Connection
 from warpproxy.congestion._engine cimport Engine
 from warpproxy.congestion._protocol cimport (
+    WARP_CLOSED,
     WARP_HUNGRY,
     WARP_NEAR,
     WARP_NEAR_RTT_US,
@@ -15,6 +16,8 @@ from warpproxy.congestion._protocol cimport (
     warp_board,
     warp_report,
 )
+
+from socket import htonl
 
 from warpproxy.congestion._engine import BOARD_BYTES
 
@@ -39,6 +42,7 @@ cdef extern from "bpf/law.h" nogil:
         uint32_t segment_bytes
         uint32_t srtt_us
         uint32_t flags
+        uint32_t has_timestamps
         uint32_t window_packets
         uint64_t rate
 
@@ -81,11 +85,11 @@ cdef class Warp(Algorithm):
     cdef warp_socket _socket
 
     def __init__(self, Proxy proxy, uint32_t peer):
-        """The peer is 10.0.0.`peer`."""
+        """The peer is that many addresses after 10.0.0.0."""
         self._proxy = proxy
         self._board = proxy.engine.board
-        self._socket.peer[1] = 0xFFFF0000ULL | (10ULL | <uint64_t>peer << 24) << 32
-        self._socket.segment_bytes = SEGMENT_BYTES
+        self._socket.peer[1] = 0xFFFF0000ULL | <uint64_t>htonl(10 << 24 | peer) << 32
+        self._socket.has_timestamps = True
 
     cdef int open(self, Connection connection, int64_t now_ns) except -1:
         self._read(connection, now_ns)
@@ -100,39 +104,51 @@ cdef class Warp(Algorithm):
         return 0
 
     cdef int ack(self, Connection connection, int64_t now_ns) except -1:
-        cdef Proxy proxy = self._proxy
         self._read(connection, now_ns)
         if connection.rtt_ns >= 0:
             warp_on_rtt(&self._flow, connection.rtt_ns // 1000)
-        if (
-            warp_on_ack(&self._flow, &self._socket, self._board)
-            and proxy._waiting_count < MOST_WAITING
-        ):
-            if not proxy._waiting_count:
-                proxy._read_at_ns = now_ns + READ_AFTER_NS
-            warp_write_report(
-                &self._flow, &self._socket, self._board, &proxy._waiting[proxy._waiting_count]
-            )
-            proxy._waiting_count += 1
+        if warp_on_ack(&self._flow, &self._socket, self._board):
+            self._report(now_ns)
         self._write(connection)
         return 0
+
+    cdef int close(self, Connection connection, int64_t now_ns) except -1:
+        if self._flow.id:
+            self._read(connection, now_ns)
+            self._socket.flags = WARP_CLOSED
+            self._report(now_ns)
+        return 0
+
+    cdef void _report(self, int64_t now_ns) noexcept:
+        cdef Proxy proxy = self._proxy
+        if proxy._waiting_count == MOST_WAITING:
+            return
+        if not proxy._waiting_count:
+            proxy._read_at_ns = now_ns + READ_AFTER_NS
+        warp_write_report(
+            &self._flow, &self._socket, self._board, &proxy._waiting[proxy._waiting_count]
+        )
+        proxy._waiting_count += 1
 
     cdef void _read(self, Connection connection, int64_t now_ns) noexcept:
         cdef warp_socket *socket = &self._socket
         socket.now_us = CLOCK_START + now_ns // 1000
-        socket.totals.sent_bytes = connection.sent * SEGMENT_BYTES
-        socket.totals.delivered_bytes = connection.delivered * SEGMENT_BYTES
+        socket.totals.sent_bytes = connection.sent * connection.payload_bytes
+        socket.totals.delivered_bytes = connection.delivered * connection.payload_bytes
         socket.totals.lost_packets = connection.lost
         socket.totals.duplicate_packets = connection.duplicates
         socket.totals.marked_packets = connection.marked
         socket.totals.retransmitted_packets = connection.retransmitted
         socket.in_flight_packets = connection.in_flight
-        socket.in_flight_bytes = (connection.in_flight + connection.awaiting_repair) * SEGMENT_BYTES
+        socket.in_flight_bytes = (
+            (connection.in_flight + connection.awaiting_repair) * connection.payload_bytes
+        )
+        socket.segment_bytes = connection.segment_bytes
         socket.srtt_us = connection.srtt_ns // 1000
         socket.window_packets = <uint32_t>connection.window_packets
         socket.flags = (
             WARP_TIMED_OUT * connection.timed_out
-            | WARP_REORDERED * connection.reordered
+            | WARP_REORDERED * (4 <= connection.reorderings > connection.received // 32)
             | WARP_NEAR * (connection.min_rtt_ns < WARP_NEAR_RTT_US * 1000)
             | WARP_WINDOW_LIMITED * (connection.in_flight * 17 // 16 + 4 >= socket.window_packets)
         )

@@ -1,0 +1,102 @@
+"""Who sends to whom, over which lane and when. The kernel and the simulator play one plan."""
+
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from warpbench.linkspec import LinkSpec
+from warpbench.scenario import Scenario
+
+REQUEST_BYTES = 100
+REQUEST_PAUSE_S = 0.01
+TRANSFER_PAUSE_S = 0.5
+LIGHT_BURST_BYTES = 25_000
+LIGHT_PERIOD_S = 1.0
+_SHORTEST_VISIT_S = 0.3
+
+
+class Visit(NamedTuple):
+    """One connection, which is cut off at `end_s`."""
+
+    start_s: float = 0
+    end_s: float = math.inf
+
+
+@dataclass(frozen=True)
+class Flow:
+    """Senders, peers, links and lanes count from 0."""
+
+    sender: int = 0
+    peer: int = 0
+    link: int = 0
+    lane: int = 0
+    visits: tuple[Visit, ...] = (Visit(),)
+
+    @property
+    def stays(self) -> bool:
+        return self.visits == (Visit(),)
+
+
+@dataclass
+class Plan:
+    """`other_lanes` and `far_links` belong to the first link, and the former start at lane 1."""
+
+    links: list[LinkSpec]
+    other_lanes: list[LinkSpec] = field(default_factory=list)
+    far_links: dict[int, LinkSpec] = field(default_factory=dict)
+    flows: list[Flow] = field(default_factory=list)
+    light_flows: list[Flow] = field(default_factory=list)
+
+    @property
+    def peers(self) -> int:
+        return 1 + max(flow.peer for flow in (*self.flows, *self.light_flows))
+
+
+def plan_of(scenario: Scenario, seed: int) -> Plan:
+    """Every contender with one seed meets the same plan."""
+    plan = Plan([link for link in (scenario.link, scenario.second_link) if link])
+    if scenario.second_delay_line:
+        plan.other_lanes.append(scenario.second_delay_line)
+    plan.other_lanes += [
+        scenario.link.model_copy(update={"rtt_ms": rtt_ms}) for rtt_ms in scenario.peer_rtts
+    ]
+    rtts = len(scenario.peer_rtts)
+    lanes = [1 + peer % rtts if rtts else 0 for peer in range(scenario.peers)]
+    if scenario.far_link:
+        plan.other_lanes.append([scenario.link, *plan.other_lanes][lanes[-1]])
+        lanes[-1] = len(plan.other_lanes)
+        plan.far_links[lanes[-1]] = scenario.far_link
+
+    generator = random.Random(f"visits {seed}")
+    for link in range(len(plan.links)):
+        # With one peer, both links lead to the same address.
+        first_peer = link * scenario.peers if scenario.peers > 1 else 0
+        for pair in range(scenario.pairs):
+            sender, peer = pair % scenario.senders, pair % scenario.peers
+            lane = sender if scenario.second_delay_line else lanes[peer]
+            for _ in range(scenario.flows):
+                visits: tuple[Visit, ...] = (Visit(),)
+                if plan.flows and generator.random() < scenario.churn:
+                    visits = tuple(_visits(generator, scenario))
+                plan.flows.append(Flow(sender, first_peer + peer, link, lane, visits))
+    plan.light_flows = [Flow(peer=plan.peers + number) for number in range(scenario.light_peers)]
+    return plan
+
+
+def _visits(generator: random.Random, scenario: Scenario) -> Iterator[Visit]:
+    def spell_s() -> float:
+        return max(generator.expovariate(1 / scenario.churn_s), _SHORTEST_VISIT_S)
+
+    start_s = generator.choice([0, spell_s()])
+    while start_s < scenario.duration_s:
+        end_s = start_s + spell_s()
+        yield Visit(start_s, end_s)
+        start_s = end_s + spell_s()
+
+
+def light_starts_s(plan: Plan) -> list[float]:
+    """When each light flow first sends: evenly over the period."""
+    count = len(plan.light_flows)
+    return [LIGHT_PERIOD_S * (number + 0.5) / count for number in range(count)]

@@ -20,7 +20,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH):/usr/sbin:/sbin:$(CURDIR)/.tools/bin
 export PATH := $(PATH):$(UNPACKED)/usr/sbin:$(UNPACKED)/usr/bin:$(UNPACKED)/sbin:$(UNPACKED)/bin
 export LD_LIBRARY_PATH := $(UNPACKED)/usr/lib/$(MULTIARCH):$(UNPACKED)/lib/$(MULTIARCH)$(if $(LD_LIBRARY_PATH),:$(LD_LIBRARY_PATH))
 
-.PHONY: demo test test-guest sanitize lint clean
+.PHONY: demo test test-guest test-fleet sanitize lint clean
 
 demo:
 	@$(PYTHON) scripts/bootstrap.py $(DEMO_PACKAGES)
@@ -36,6 +36,12 @@ test-guest:
 	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) \
 		--optional busybox-static cpio curl iperf3 qemu-system-x86
 	scripts/guest.sh --virtual-time .venv/bin/pytest --timeout=0 tests/guest/check_*.py $(ARGS)
+
+# Failover under keepalived, and three gateways behind ECMP.
+test-fleet:
+	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) --optional curl procps \
+		--unpack-whole keepalived
+	.venv/bin/pytest -rap tests/fleet/check_failover.py tests/fleet/check_scale_out.py $(ARGS)
 
 # The tests of the Cython modules, under AddressSanitizer and UndefinedBehaviorSanitizer.
 sanitize:

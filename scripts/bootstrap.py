@@ -89,11 +89,13 @@ def unpack(packages: list[str], with_dependencies: bool) -> None:
     record.write_text(" ".join(done + offered))
 
 
-def provide(needed: list[str], optional: list[str], unpacked: list[str]) -> None:
+def provide(needed: list[str], optional: list[str], unpacked: list[str], whole: list[str]) -> None:
     if not shutil.which("apt-get"):
-        say(f"no apt here: see to these yourself: {' '.join(needed + optional + unpacked)}")
+        everything = " ".join(needed + optional + unpacked + whole)
+        say(f"no apt here: see to these yourself: {everything}")
         return
     unpack(unpacked, with_dependencies=False)
+    unpack(missing(whole), with_dependencies=True)
     if os.geteuid() == 0:
         if packages := missing(needed + optional):
             install(packages)
@@ -159,11 +161,12 @@ def main() -> None:
     parser.add_argument("packages", nargs="*", help="Debian packages to install or unpack")
     parser.add_argument("--optional", nargs="*", default=[], help="packages to install as root")
     parser.add_argument("--unpack", nargs="*", default=[], help="packages to unpack, as A or A,B")
+    parser.add_argument("--unpack-whole", nargs="*", default=[], help="the same, with dependencies")
     parser.add_argument("--dev", action="store_true", help="add the test and lint tools")
     arguments = parser.parse_args()
     try:
         needed = ["ca-certificates", *header_packages(), *arguments.packages]
-        provide(needed, arguments.optional, arguments.unpack)
+        provide(needed, arguments.optional, arguments.unpack, arguments.unpack_whole)
         sync(arguments.dev)
     except subprocess.CalledProcessError as error:
         sys.exit(f"setup: {Path(error.cmd[0]).name} failed: its message is above")

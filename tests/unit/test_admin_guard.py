@@ -42,7 +42,7 @@ def test_who_needs_the_token(guard, method, authorization, expected):
     assert status(guard, method, authorization=authorization) == expected
 
 
-@pytest.mark.parametrize("path", ["/healthz", "/readyz"])
+@pytest.mark.parametrize("path", ["/healthz", "/readyz", "/inservice"])
 def test_probes_are_open(path):
     assert status(EXPOSED, path=path, host="balancer.example") == 200
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from ipaddress import ip_address
 
-_PROBES = frozenset({"/healthz", "/readyz"})
+_PROBES = frozenset({"/healthz", "/readyz", "/inservice"})
 _READ_METHODS = frozenset({"GET", "HEAD"})
 _HOST_HEADER = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<name>[^:\[\]]+))(?::[0-9]*)?")
 

@@ -75,6 +75,11 @@ def _application(link: ProxyLink, recordings: Recordings) -> web.Application:
     async def readyz(request: web.Request) -> web.Response:
         return _probe_answer(await link.why_not_ready())
 
+    async def inservice(request: web.Request) -> web.Response:
+        problem = await link.why_not_ready()
+        is_finishing_flows = problem != HUNG and link.runtime.relay.flow_count > 0
+        return _probe_answer(None if is_finishing_flows else problem)
+
     async def metrics(request: web.Request) -> web.Response:
         return web.Response(body=generate_latest(registry), headers={"Content-Type": _METRICS_TYPE})
 
@@ -85,6 +90,7 @@ def _application(link: ProxyLink, recordings: Recordings) -> web.Application:
         [
             web.get("/healthz", healthz),
             web.get("/readyz", readyz),
+            web.get("/inservice", inservice),
             web.get("/metrics", metrics),
             web.get("/api/v1/status", api.status),
             web.get("/api/v1/flows", api.flows),

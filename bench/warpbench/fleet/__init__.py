@@ -1,0 +1,1 @@
+"""Several gateways between two routers."""

@@ -68,3 +68,21 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.device }} on {{ $labels.instance }} drops packets: the link or the host is busy."
+  # For gateways that share one site's traffic. Give their scrape targets one label `fleet`.
+  - name: warpproxy-fleet
+    rules:
+      - alert: WarpproxyFleetDegraded
+        expr: >-
+          (sum by (fleet) (warpproxy_ready{fleet!=""}) or 0 * count by (fleet) (up{job="warpproxy", fleet!=""}))
+          / count by (fleet) (up{job="warpproxy", fleet!=""}) < 0.5
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Under half of the gateways of {{ $labels.fleet }} are ready."
+      - alert: WarpproxyAsymmetricRoutes
+        expr: >-
+          sum by (fleet) (increase(warpproxy_capture_handshakes_total{fleet!="", outcome="asymmetric"}[10m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Replies come back through another gateway of {{ $labels.fleet }}, so connections go direct."

@@ -9,7 +9,8 @@ import pytest
 
 from support import free_port, require_programs
 from support.admin import JITTERY, StagedAdmin, make_path
-from warpbench.namespaces import find_program
+from warpbench.namespaces import Namespace, find_program
+from warpbench.proxy_process import ProxyProcess
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 ALERTS = DEPLOY / "prometheus" / "alerts.yml"
@@ -42,7 +43,15 @@ CASES = {
         "warpproxy_interface_drops_total": ("0+6000x20", "0+60x20"),
         "warpproxy_interface_packets_total": ("0+60000x20", "0+600x20"),
     },
+    "WarpproxyFleetDegraded": {
+        'up{job="warpproxy", fleet="a"}': ("0x20", "1x20"),
+        'warpproxy_ready{fleet="a"}': ("_x20", "1x20"),
+    },
+    "WarpproxyAsymmetricRoutes": {
+        'warpproxy_capture_handshakes_total{fleet="a", outcome="asymmetric"}': ("0+1x20", "3x20"),
+    },
 }
+INSTANCES = 25
 
 
 def promtool(*arguments, text=None):
@@ -59,6 +68,33 @@ def metrics():
         return admin.request("/metrics")[1]
 
 
+@pytest.fixture(scope="module")
+def exported(metrics, own_namespace):
+    """With those that only a capturing proxy has."""
+    with Namespace() as namespace, ProxyProcess(namespace, ["--sidecar"]) as proxy:
+        proxy.wait_ready()
+        return metrics + proxy.get("/metrics")[1]
+
+
+def panel_queries():
+    panels = json.loads(GRAFANA.read_text())["panels"]
+    queries = [target["expr"] for panel in panels for target in panel.get("targets", [])]
+    return [
+        re.sub(r"\$(instance|peer)", ".*", q).replace("$__rate_interval", "5m") for q in queries
+    ]
+
+
+def on_instance(series, number):
+    name, _, labels = series.partition("{")
+    return f'{name}{{instance="{number}", {labels or "}"}'
+
+
+def run_rule_tests(tmp_path, tests, rule_files=()):
+    file = tmp_path / "tests.json"
+    file.write_text(json.dumps({"rule_files": list(map(str, rule_files)), "tests": tests}))
+    promtool("test", "rules", file)
+
+
 def test_metrics_follow_the_conventions(metrics, start_proxy):
     promtool("check", "metrics", text=metrics)
     proxy = start_proxy("--forward", f"127.0.0.1:{free_port()}=127.0.0.1:1")
@@ -68,31 +104,43 @@ def test_metrics_follow_the_conventions(metrics, start_proxy):
 
 
 @pytest.mark.parametrize("file", [ALERTS, GRAFANA])
-def test_every_metric_in_use_is_exported(metrics, file):
+def test_every_metric_in_use_is_exported(exported, file):
     used = set(re.findall(r"\b(?:warpproxy|process)_\w+", file.read_text()))
     assert used
-    assert used <= set(re.findall(r"^\w+", metrics, re.MULTILINE))
+    assert used <= set(re.findall(r"^\w+", exported, re.MULTILINE))
 
 
-def test_grafanas_queries_parse(tmp_path):
-    panels = json.loads(GRAFANA.read_text())["panels"]
-    queries = [target["expr"] for panel in panels for target in panel.get("targets", [])]
-    rules = [
-        {"record": f"query:{number}", "expr": query.replace("$__rate_interval", "1m")}
-        for number, query in enumerate(queries)
+def test_no_panel_grows_with_the_fleet(exported, tmp_path):
+    lines = exported.replace('device="lo"', 'device="eth0"').splitlines()
+    names = {line.rpartition(" ")[0] for line in lines if line[0] != "#"}
+    series = [
+        {"series": on_instance(name, number), "values": "1+1x5" if "_total" in name else "1x5"}
+        for name in names
+        for number in range(INSTANCES)
     ]
-    file = tmp_path / "rules.json"
-    file.write_text(json.dumps({"groups": [{"name": "panels", "rules": rules}]}))
-    promtool("check", "rules", file)
+    is_few = [
+        {
+            "expr": f"count({query}) < bool {INSTANCES}",
+            "eval_time": "5m",
+            "exp_samples": [{"labels": "{}", "value": 1}],
+        }
+        for query in panel_queries()
+    ]
+    run_rule_tests(
+        tmp_path, [{"interval": "1m", "input_series": series, "promql_expr_test": is_few}]
+    )
 
 
-def test_each_alert_fires_for_its_fault_and_not_otherwise(tmp_path):
+def test_each_alert_fires_once_for_its_fault_and_not_otherwise(tmp_path):
+    """On two instances, of which the second is healthy unless the fault is the whole fleet's."""
     assert set(re.findall(r"- alert: (\w+)", ALERTS.read_text())) == CASES.keys()
     tests = [
         {
             "interval": "1m",
             "input_series": [
-                {"series": name, "values": values[quiet]} for name, values in series.items()
+                {"series": on_instance(name, number), "values": values[quiet or is_spared]}
+                for name, values in series.items()
+                for number, is_spared in enumerate([False, alert != "WarpproxyFleetDegraded"])
             ],
             "promql_expr_test": [
                 {
@@ -105,6 +153,4 @@ def test_each_alert_fires_for_its_fault_and_not_otherwise(tmp_path):
         for alert, series in CASES.items()
         for quiet in (False, True)
     ]
-    file = tmp_path / "tests.json"
-    file.write_text(json.dumps({"rule_files": [str(ALERTS)], "tests": tests}))
-    promtool("test", "rules", file)
+    run_rule_tests(tmp_path, tests, [ALERTS])

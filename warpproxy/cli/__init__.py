@@ -4,7 +4,18 @@ import click
 
 from warpproxy.cli.program import LazyGroup, run_program
 
-COMMANDS = ["run", "check", "doctor", "drain", "cleanup", "top", "explain", "record", "replay"]
+COMMANDS = [
+    "run",
+    "check",
+    "doctor",
+    "drain",
+    "cleanup",
+    "ecmp",
+    "top",
+    "explain",
+    "record",
+    "replay",
+]
 
 
 @click.group(cls=LazyGroup, modules={name: f"{__name__}.{name}" for name in COMMANDS})

@@ -15,6 +15,8 @@ COMMANDS = {
     "soak": "warpbench.relaybench.soak",
     "training": "warpbench.training.cli",
     "deployments": "warpbench.deployments.cli",
+    "scale-out": "warpbench.fleet.scale_out",
+    "sizing": "warpbench.fleet.sizing",
 }
 
 

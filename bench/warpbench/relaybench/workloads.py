@@ -49,7 +49,7 @@ def _after(seconds: float) -> int:
     return time.monotonic_ns() + int(seconds * 1e9)
 
 
-def _stream(
+def stream(
     pairs: list[Pair], warm_up_s: float, duration_s: float, cpu_s: Callable[[], float]
 ) -> tuple[int, float]:
     """Send from the first of each pair to the second. Returns bytes and CPU after the warm-up."""
@@ -71,7 +71,7 @@ def _stream(
 
 def bulk(rig: Rig, duration_s: float, flows: int) -> Figures:
     with _flows(flows, rig.connect) as pairs:
-        received, used_s = _stream(pairs, WARM_UP_S, duration_s, lambda: usage.cpu_s(rig.pid))
+        received, used_s = stream(pairs, WARM_UP_S, duration_s, lambda: usage.cpu_s(rig.pid))
     return {
         f"bulk_{flows}_gbps": received * 8 / duration_s / 1e9,
         f"bulk_{flows}_cpu_s_per_gb": used_s / (received / 1e9),
@@ -173,7 +173,7 @@ def paths(options: Options, count: int, duration_s: float) -> Figures:
             peer.connect_ex((SITE_ADDRESS, 8000))
         with origin, _flows(count, lambda: (origin.accept()[0], peers.pop())) as pairs:
             pid = proxy.process.pid
-            _, used_s = _stream(pairs, 4, duration_s, lambda: usage.cpu_s(pid, "warp-control"))
+            _, used_s = stream(pairs, 4, duration_s, lambda: usage.cpu_s(pid, "warp-control"))
             modelled = proxy.get_json("/api/v1/paths?limit=1")["total"]
         bed.link.stop()
     if not used_s:

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from statistics import fmean, median
 
 from warpbench.links.link import INTERVAL_S, Bottleneck
 from warpbench.linkspec import MTU_BYTES, LinkSpec
-from warpbench.plan import Plan
+from warpbench.plan import Plan, Visit
 from warpbench.results import Figures, SenderSample
 from warpbench.scenario import Scenario
 from warpbench.stats import jain_index, quantile
@@ -46,7 +47,7 @@ class Seen:
     """What a run gave, in the kernel or in the simulator."""
 
     flows_mbps: Sequence[float]  # for each of the plan's flows
-    rivals_mbps: float
+    others_mbps: float  # of rivals, or of a flow that warms the path
     no_progress_s: float
     bottlenecks: list[Bottleneck]  # the links', and then the far link's
     retransmit_pct: float
@@ -59,7 +60,7 @@ def summarise(scenario: Scenario, plan: Plan, seen: Seen) -> Figures:
     uplinks, far = seen.bottlenecks[: len(plan.links)], seen.bottlenecks[len(plan.links) :]
     flows = list(zip(plan.flows, seen.flows_mbps, strict=True))
     result = Figures(
-        goodput_mbps=sum(seen.flows_mbps) + seen.rivals_mbps,
+        goodput_mbps=sum(seen.flows_mbps) + seen.others_mbps,
         queue_p50_ms=max(uplink.queue_p50_ms for uplink in uplinks),
         queue_p95_ms=max(uplink.queue_p95_ms for uplink in uplinks),
         drop_pct=max(uplink.drop_pct for uplink in uplinks),
@@ -109,7 +110,17 @@ def goodput_series_mbps(connections: Iterable[Received], duration_s: float) -> l
     for connection in connections:
         for index in range(len(series)):
             series[index] += connection.interval_bytes[index] * 8 / INTERVAL_S / 1e6
-    return [round(mbps, 3) for mbps in series]
+    return series
+
+
+def no_progress_s(series_mbps: Sequence[float], visits: Iterable[Visit]) -> float:
+    """The longest time in which a connected flow delivered nothing, to within an interval."""
+    longest = 0
+    for start_s, end_s in visits:
+        end = math.ceil(min(end_s / INTERVAL_S, len(series_mbps)))
+        for moved, run in groupby(series_mbps[int(start_s / INTERVAL_S) : end], bool):
+            longest = longest if moved else max(longest, len(list(run)))
+    return round((longest + 1) * INTERVAL_S, 3)
 
 
 def fill(goodput_mbps: float, link: LinkSpec, mtu_bytes: int = MTU_BYTES) -> float:

@@ -28,6 +28,7 @@ class TcpSocket(NamedTuple):
     pacing_bytes_per_s: int
     acked_bytes: int
     retransmitted_packets: int
+    local_port: int
 
 
 class Qdisc(NamedTuple):
@@ -49,9 +50,11 @@ def tcp_sockets(namespace: Namespace) -> list[TcpSocket]:
         rtt_us, window, retransmitted, pacing, acked = struct.unpack_from(
             "=68xI8xI16xIQ8xQ", attributes[_INET_DIAG_INFO]
         )
-        (port,) = struct.unpack_from("!H", message, 6)
+        local_port, port = struct.unpack_from("!HH", message, 4)
         algorithm = attributes.get(_INET_DIAG_CONG, b"").rstrip(b"\0").decode()
-        sockets.append(TcpSocket(port, algorithm, rtt_us, window, pacing, acked, retransmitted))
+        sockets.append(
+            TcpSocket(port, algorithm, rtt_us, window, pacing, acked, retransmitted, local_port)
+        )
     return sockets
 
 

@@ -82,6 +82,17 @@ class ProxyProcess:
             last_line = (self.log.strip().splitlines() or ["no output"])[-1]
             raise BenchError(f"warpproxy ended with status {status}: {last_line}")
 
+    def check_relayed(self, least_bytes: int) -> None:
+        """A transparent proxy fails open, so a figure could otherwise be that of a direct flow."""
+        lines = self.get("/metrics", timeout_s=60)[1].splitlines()
+        relayed_bytes = sum(
+            float(line.split()[-1])
+            for line in lines
+            if line.startswith("warpproxy_relayed_bytes_total{")
+        )
+        if relayed_bytes < least_bytes:
+            raise BenchError(f"the transfer went around a proxy, whose log ends: {self.log[-200:]}")
+
     def wait_ready(
         self, timeout_s: float = 120, meanwhile: Callable[[], None] = lambda: None
     ) -> None:

@@ -111,9 +111,11 @@ class Scenario(Table):
             'transfer_kb needs workload = "transfers" or "warm-transfers"': (
                 self.transfer_kb != _DEFAULT_TRANSFER_KB and not self.times_transfers
             ),
-            "download excludes senders, rival, against, light_peers, churn and requests": (
-                self.download
-                and (self.senders > 1 or others or self.churn or self.workload == "requests")
+            "download takes peers and flows, and no other traffic, lanes or links": self.download
+            and (
+                any((others, split, far, self.peer_rtts, self.churn))
+                or self.senders > 1
+                or self.workload == "requests"
             ),
             "police must hold one packet of this mtu": 0 < least_bucket_kb * 1000 < self.mtu,
         }

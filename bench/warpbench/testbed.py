@@ -5,12 +5,13 @@ The site routes between the two, and is where a proxy runs.
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from ipaddress import IPv4Network
 from pathlib import Path
 from typing import Literal, Self
 
 from warpbench.errors import BenchError
-from warpbench.links import EmulatedLink, End, Link, NetemLink
-from warpbench.linkspec import LinkSpec
+from warpbench.links import Branches, EmulatedLink, End, Link, NetemLink
+from warpbench.linkspec import MTU_BYTES, LinkSpec
 from warpbench.namespaces import Namespace, veth_command
 from warpbench.scenario import WARMUP_S
 
@@ -20,15 +21,23 @@ CLIENT_ADDRESS, CLIENT_ADDRESS_V6 = "10.200.0.2", "fd00:200::2"
 SITE_ADDRESS, SITE_ADDRESS_V6 = "10.200.0.1", "fd00:200::1"
 SERVER_ADDRESS, SERVER_ADDRESS_V6 = "10.201.0.2", "fd00:201::2"
 _SITE_WAN_ADDRESS, _SITE_WAN_ADDRESS_V6 = "10.201.0.1", "fd00:201::1"
+_MORE_PEERS = IPv4Network("10.203.0.0/16")
 _BUFFER_BYTES = 32 << 20
+_STOCK_BYTES = 6 << 20, 4 << 20  # to receive and to send
 
 
-def tune(namespace: Namespace, *, ecn: bool = False) -> None:
+def peer_address(peer: int) -> str:
+    """The server answers at each of these."""
+    return str(_MORE_PEERS[peer]) if peer else SERVER_ADDRESS
+
+
+def tune(namespace: Namespace, *, ecn: bool = False, stock_buffers: bool = False) -> None:
     """The settings that every host gets, so that no contender is starved by a default."""
+    receive_bytes, send_bytes = _STOCK_BYTES if stock_buffers else (_BUFFER_BYTES, _BUFFER_BYTES)
     namespace.sysctl(
         {
-            "net.ipv4.tcp_rmem": f"4096 131072 {_BUFFER_BYTES}",
-            "net.ipv4.tcp_wmem": f"4096 16384 {_BUFFER_BYTES}",
+            "net.ipv4.tcp_rmem": f"4096 131072 {receive_bytes}",
+            "net.ipv4.tcp_wmem": f"4096 16384 {send_bytes}",
             "net.ipv4.tcp_ecn": 1 if ecn else 2,
         }
     )
@@ -47,43 +56,48 @@ class Testbed:
         kind: LinkKind = "emulator",
         delay_lines: Mapping[int, LinkSpec] | None = None,
         other_links: Mapping[int, LinkSpec] | None = None,
+        branches: Branches | None = None,
         warmup_s: float = WARMUP_S,
+        mtu_bytes: int = MTU_BYTES,
+        stock_buffers: bool = False,
+        data_to_client: bool = False,
     ) -> None:
-        if kind == "netem" and (delay_lines or other_links):
+        """`stock_buffers` leaves the clients and the site with Linux's default limits."""
+        branches = branches or Branches.by_port(delay_lines, other_links)
+        if kind == "netem" and mtu_bytes != MTU_BYTES:
+            raise BenchError(f"netem is set up for an MTU of {MTU_BYTES}: use --link emulator")
+        if kind == "netem" and branches.specs:
             raise BenchError("netem cannot tell ports apart: use --link emulator")
-        self._ecn = any(link.ecn_ms for link in (spec, *(other_links or {}).values()))
+        self._ecn = any(link.ecn_ms for link in (spec, *branches.links))
+        self._mtu_bytes, self._stock_buffers = mtu_bytes, stock_buffers
         self._ipv6 = Path("/proc/sys/net/ipv6").exists()
         self._lans = 0
         self._resources = ExitStack()
         try:
-            self.site, self.server = self._new_host(), self._new_host()
+            self.site, self.server = self._new_host(stock_buffers), self._new_host(False)
             self.site.sysctl({"net.ipv4.ip_forward": 1})
             if self._ipv6:
                 self.site.sysctl({"net.ipv6.conf.all.forwarding": 1})
             self.client = self.add_client()
             near = self._end(self.site, "wan0", _SITE_WAN_ADDRESS, _SITE_WAN_ADDRESS_V6)
             far = self._end(self.server, "wan0", SERVER_ADDRESS, SERVER_ADDRESS_V6)
+            if data_to_client:
+                near, far = far, near
             self.link: Link = self._resources.enter_context(
                 NetemLink(spec, near, far, warmup_s=warmup_s)
                 if kind == "netem"
-                else EmulatedLink(
-                    spec,
-                    seed,
-                    near,
-                    far,
-                    delay_lines=delay_lines,
-                    other_links=other_links,
-                    warmup_s=warmup_s,
-                )
+                else EmulatedLink(spec, seed, near, far, branches=branches, warmup_s=warmup_s)
             )
             self._route(self.server, _SITE_WAN_ADDRESS, _SITE_WAN_ADDRESS_V6)
+            self.server.ip(f"route add local {_MORE_PEERS} dev lo")
+            self.site.ip(f"route add {_MORE_PEERS} via {SERVER_ADDRESS}")
         except BaseException:
             self.close()
             raise
 
     def add_client(self) -> Namespace:
         """One more host behind the site, on a LAN of its own."""
-        lan, client = self._lans, self._new_host()
+        lan, client = self._lans, self._new_host(self._stock_buffers)
         self._lans += 1
         prefix, prefix_v6 = f"10.200.{lan}.", f"fd00:200:{lan}::"
         self.site.ip(veth_command(f"lan{lan}", client, "eth0"))
@@ -94,15 +108,20 @@ class Testbed:
         client.wait_for_devices()
         return client
 
-    def _new_host(self) -> Namespace:
+    def _new_host(self, stock_buffers: bool) -> Namespace:
         host = self._resources.enter_context(Namespace())
-        tune(host, ecn=self._ecn)
+        tune(host, ecn=self._ecn, stock_buffers=stock_buffers)
         if self._ipv6:
             host.sysctl({"net.ipv6.conf.default.accept_dad": 0})
         return host
 
     def _end(self, host: Namespace, device: str, address: str, address_v6: str) -> End:
-        return End(host, [f"{address}/24", *([f"{address_v6}/64"] if self._ipv6 else [])], device)
+        return End(
+            host,
+            [f"{address}/24", *([f"{address_v6}/64"] if self._ipv6 else [])],
+            device,
+            self._mtu_bytes,
+        )
 
     def _route(self, host: Namespace, gateway: str, gateway_v6: str) -> None:
         gateways = [gateway, gateway_v6] if self._ipv6 else [gateway]

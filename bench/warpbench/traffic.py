@@ -1,5 +1,6 @@
 """Senders and receivers on plain blocking sockets, a thread each. Every byte is checked."""
 
+import math
 import random
 import socket
 import struct
@@ -16,6 +17,7 @@ from warpbench.links import Link
 from warpbench.links.link import INTERVAL_S
 from warpbench.namespaces import Namespace
 
+ENDLESS_BYTES = 1 << 62
 _CHUNK_BYTES = 1 << 18
 # A prime, so that no lost or repeated run of whole segments, pages or pipes lines up again.
 _PATTERN_BYTES = 1_048_573
@@ -75,16 +77,37 @@ class Traffic:
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
 
-    def receive(self, namespace: Namespace, port: int) -> list[Received]:
-        """Listens. The list grows by one for each connection."""
+    def receive(
+        self, namespace: Namespace, port: int, until_s: Callable[[], float] | None = None
+    ) -> list[Received]:
+        """Listens. The list grows by one for each connection.
+
+        `until_s` gives the time at which a connection that has just arrived is to be reset.
+        """
         connections: list[Received] = []
 
         def serve(sock: socket.socket) -> None:
             connections.append(received := Received())
-            self._check_stream(sock, received)
+            if until_s is None:
+                self._check_stream(sock, received)
+                return
+            # The receiver ends it: a sender that stopped would leave seconds of data in buffers.
+            with sock, suppress(TimeoutError):
+                self._check_stream(sock, received, until_s())
 
         self._listen(namespace, port, serve)
         return connections
+
+    def serve(
+        self, namespace: Namespace, port: int, algorithm: str, size_bytes: int = ENDLESS_BYTES
+    ) -> None:
+        """Listens, and sends to each client that asks."""
+
+        def serve(sock: socket.socket) -> None:
+            if sock.recv(1):
+                self._send_stream(sock, size_bytes)
+
+        self._listen(namespace, port, serve, algorithm)
 
     def echo(self, namespace: Namespace, port: int) -> None:
         def serve(sock: socket.socket) -> None:
@@ -94,20 +117,55 @@ class Traffic:
 
         self._listen(namespace, port, serve)
 
-    def upload(self, route: Route, size_bytes: int = 1 << 62) -> None:
-        """Sends on a new connection, in the background."""
+    def upload(
+        self, route: Route, size_bytes: int = ENDLESS_BYTES, until_s: float = math.inf
+    ) -> None:
+        """Sends on a new connection, in the background. From `until_s` on, a reset is expected."""
         sock = self._socket(route.namespace, route.algorithm)
 
         def send() -> None:
-            sock.connect((route.address, route.port))
-            for offset in range(0, size_bytes, _CHUNK_BYTES):
-                sock.sendall(self._pattern.chunk(offset, size_bytes - offset))
-            sock.shutdown(socket.SHUT_WR)
+            try:
+                sock.connect((route.address, route.port))
+                self._send_stream(sock, size_bytes)
+            except ConnectionError:
+                if self._link.elapsed_s() < until_s:
+                    raise
+                sock.close()
 
         self._start(send)
 
+    def download(self, route: Route) -> Received:
+        """Asks and receives on a new connection, in the background."""
+        sock = self._socket(route.namespace, route.algorithm)
+        received = Received()
+
+        def fetch() -> None:
+            sock.connect((route.address, route.port))
+            sock.sendall(b"?")
+            self._check_stream(sock, received)
+
+        self._start(fetch)
+        return received
+
+    def burst(self, route: Route, size_bytes: int, first_s: float, period_s: float) -> None:
+        """Sends so much in each period, on one connection, in the background."""
+        sock = self._socket(route.namespace, route.algorithm)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+        def repeat() -> None:
+            sock.connect((route.address, route.port))
+            bursts = 0
+            while not self.closed.wait(first_s + bursts * period_s - self._link.elapsed_s()):
+                sock.sendall(self._pattern.chunk(bursts * size_bytes, size_bytes))
+                bursts += 1
+
+        self._start(repeat)
+
     def ask(self, route: Route, size_bytes: int, pause_s: float) -> list[tuple[float, float]]:
-        """Repeats a request in the background. The list grows by (start, duration) in seconds."""
+        """Repeats a request in the background. The list grows by (start, duration) in seconds.
+
+        A request that still waits has an infinite duration.
+        """
         sock = self._socket(route.namespace, route.algorithm)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         timings: list[tuple[float, float]] = []
@@ -117,18 +175,30 @@ class Traffic:
             while not self.closed.wait(pause_s):
                 request = self._pattern.chunk(len(timings) * size_bytes, size_bytes)
                 start_s = self._link.elapsed_s()
+                timings.append((start_s, math.inf))
                 sock.sendall(request)
                 if sock.recv(size_bytes, socket.MSG_WAITALL) != request:
                     raise BenchError("a reply differs from its request")
-                timings.append((start_s, self._link.elapsed_s() - start_s))
+                timings[-1] = (start_s, self._link.elapsed_s() - start_s)
 
         self._start(repeat)
         return timings
 
-    def _check_stream(self, sock: socket.socket, received: Received) -> None:
+    def _send_stream(self, sock: socket.socket, size_bytes: int) -> None:
+        for offset in range(0, size_bytes, _CHUNK_BYTES):
+            sock.sendall(self._pattern.chunk(offset, size_bytes - offset))
+        sock.shutdown(socket.SHUT_WR)
+
+    def _check_stream(
+        self, sock: socket.socket, received: Received, until_s: float = math.inf
+    ) -> None:
         buffer = memoryview(bytearray(_CHUNK_BYTES))
         epoch_s = self._link.epoch_s
-        while size := sock.recv_into(buffer):
+        while (left_s := epoch_s + until_s - time.monotonic()) > 0:
+            if left_s < math.inf:
+                sock.settimeout(left_s)
+            if not (size := sock.recv_into(buffer)):
+                return
             if not self._pattern.matches(received.total_bytes, buffer[:size]):
                 raise BenchError(f"wrong bytes arrived after {received.total_bytes} right ones")
             received.last_byte_s = now_s = time.monotonic() - epoch_s
@@ -136,9 +206,13 @@ class Traffic:
             received.total_bytes += size
 
     def _listen(
-        self, namespace: Namespace, port: int, serve: Callable[[socket.socket], None]
+        self,
+        namespace: Namespace,
+        port: int,
+        serve: Callable[[socket.socket], None],
+        algorithm: str = "cubic",
     ) -> None:
-        listener = self._socket(namespace, "cubic")
+        listener = self._socket(namespace, algorithm)
         listener.bind(("", port))
         listener.listen(1024)
 

@@ -4,29 +4,27 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from statistics import fmean, median
+from functools import partial
+from statistics import fmean
 
-from warpbench import figures
+from warpbench import figures, plan
 from warpbench.contenders import Contender
 from warpbench.errors import BenchError
-from warpbench.links import LinkReport
+from warpbench.links import Branches, LinkReport
+from warpbench.plan import Flow
 from warpbench.proxy_process import ProxyProcess
 from warpbench.results import Figures, Run
 from warpbench.sampler import Sampler
-from warpbench.scenario import WARMUP_S, Scenario
-from warpbench.stats import jain_index, quantile
-from warpbench.testbed import SERVER_ADDRESS, SITE_ADDRESS, LinkKind, Testbed
-from warpbench.traffic import Received, Route, Traffic
+from warpbench.scenario import Scenario
+from warpbench.testbed import SERVER_ADDRESS, SITE_ADDRESS, LinkKind, Testbed, peer_address
+from warpbench.traffic import ENDLESS_BYTES, Received, Route, Traffic
 
-# Sender n uses the first port plus n. A proxy listens on the port that it forwards to.
+# Each flow has a port of its own, which tells the link its lane and the receiver whose it is.
+# A proxy listens on the port that it forwards to.
+_SIDE_PORT = 5101
+_RIVAL_PORT = 5102
+_AGAINST_PORT = 5103
 _FIRST_PORT = 5201
-_SECOND_PORT = _FIRST_PORT + 1
-_SIDE_PORT = 5301
-_RIVAL_PORT = 5401
-_TRANSFER_BYTES = 1_000_000
-_TRANSFER_PAUSE_S = 0.5
-_REQUEST_BYTES = 100
-_REQUEST_PAUSE_S = 0.01
 _LOG_TAIL_CHARACTERS = 20_000
 
 
@@ -55,30 +53,38 @@ class _Session:
         self._trial, self._cancelled = trial, cancelled
         self._stop_if_cancelled()
         self._scenario = scenario = trial.scenario
-        self._warmup_s = min(WARMUP_S, scenario.duration_s / 2)
+        self._plan = plan.plan_of(scenario, trial.seed)
+        # By port.
+        self._bulk = dict(enumerate(self._plan.flows, _FIRST_PORT))
+        self._light = dict(enumerate(self._plan.light_flows, _FIRST_PORT + len(self._bulk)))
+        self._flows = {**self._bulk, **self._light, _SIDE_PORT: self._plan.flows[0]}
         self._testbed = resources.enter_context(
             Testbed(
                 scenario.link,
                 trial.seed,
                 kind=trial.link_kind,
-                delay_lines={_SECOND_PORT: line} if (line := scenario.second_delay_line) else {},
-                other_links={_SECOND_PORT: link} if (link := scenario.second_link) else {},
-                warmup_s=self._warmup_s,
+                branches=self._branches(),
+                warmup_s=scenario.warmup_s,
+                mtu_bytes=scenario.mtu,
+                stock_buffers=scenario.stock_buffers,
+                data_to_client=bool(scenario.download),
             )
         )
         self._link = self._testbed.link
-        self._rival_host = self._testbed.add_client() if scenario.rival else None
-        # The bulk ports of each sender.
-        self._ports = [[_FIRST_PORT + sender] for sender in range(scenario.senders)]
-        if scenario.second_link:
-            self._ports[0].append(_SECOND_PORT)
         self._proxies = [resources.enter_context(proxy) for proxy in self._start_proxies()]
+        resources.callback(self._tell_proxies_to_stop)
+        has_others = scenario.rival or scenario.against
+        self._other_client = self._testbed.add_client() if has_others else self._testbed.client
         for proxy in self._proxies:
             proxy.wait_ready(meanwhile=self._stop_if_cancelled)
         self._traffic = resources.enter_context(Traffic(self._link, trial.seed))
-        self._streams: dict[str, list[Received]] = {}
+        self._received: dict[int, list[Received]] = {}
         self._transfers_s: list[float] = []
         self._requests: list[tuple[float, float]] = []
+
+    def _branches(self) -> Branches:
+        routes = {port: (flow.link, flow.lane) for port, flow in self._flows.items()}
+        return Branches(self._plan.links[1:], self._plan.other_lanes, self._plan.far_links, routes)
 
     def _start_proxies(self) -> Iterator[ProxyProcess]:
         trial = self._trial
@@ -87,44 +93,63 @@ class _Session:
         environment = dict(trial.proxy_environment)
         if freeze_s := self._scenario.freeze_s:
             environment["WARPPROXY_DEBUG_FREEZE"] = f"{freeze_s[0]:g}:{freeze_s[1]:g}"
-        for sender, ports in enumerate(self._ports):
+        for sender in range(self._scenario.senders):
+            forwards = [
+                f"--forward={SITE_ADDRESS}:{port}={peer_address(flow.peer)}:{port}"
+                for port, flow in self._flows.items()
+                if flow.sender == sender
+            ]
             arguments = ["--congestion", trial.contender.proxy_congestion, "--drain-timeout", "0"]
-            for port in ports if sender else [*ports, _SIDE_PORT]:
-                arguments += ["--forward", f"{SITE_ADDRESS}:{port}={SERVER_ADDRESS}:{port}"]
+            arguments += ["--gateway", "lan0"] if self._scenario.download else forwards
             arguments += trial.proxy_arguments
             yield ProxyProcess(self._testbed.site, arguments, environment)
 
+    def _tell_proxies_to_stop(self) -> None:
+        """All at once, so that their exits overlap."""
+        for proxy in self._proxies[:-1]:
+            proxy.process.terminate()
+
     def run(self) -> Run:
-        testbed, trial = self._testbed, self._trial
-        sender = testbed.site if self._proxies else testbed.client
-        bulk_ports = [port for ports in self._ports for port in ports]
+        testbed, trial, scenario = self._testbed, self._trial, self._scenario
+        sender, receiver = testbed.site if self._proxies else testbed.client, testbed.server
+        if scenario.download:
+            sender, receiver = receiver, sender
+        if not scenario.times_transfers:
+            self._listen()
         cpu_before_s = sum(proxy.cpu_s() for proxy in self._proxies)
         self._link.start()
-        with Sampler(self._link, sender, bulk_ports, self._proxies) as sampler:
-            if self._scenario.workload == "warm-transfers":
-                self._warm_transfers()
+        first_peers = [peer_address(number % scenario.peers) for number in range(scenario.senders)]
+        watched = list(zip(self._proxies, first_peers, strict=False))
+        with Sampler(
+            self._link,
+            sender,
+            self._bulk,
+            watched,
+            at_server=bool(scenario.download),
+            every_verdict=bool(self._light),
+        ) as sampler:
+            if scenario.times_transfers:
+                self._play_transfers()
             else:
-                self._bulk(bulk_ports)
+                self._play_bulk()
             report = self._link.stop()
         cpu_s = sum(proxy.cpu_s() for proxy in self._proxies) - cpu_before_s
-        for proxy in self._proxies:
-            try:
-                proxy.check_alive()
-            except BenchError as error:
-                self._traffic.problems.append(str(error))
+        self._check_proxies()
         counters = sender.counters()
-        series = {
-            name: figures.goodput_series_mbps(connections, self._scenario.duration_s)
-            for name, connections in self._streams.items()
+        by_port = {
+            port: figures.goodput_series_mbps(connections, scenario.duration_s)
+            for port, connections in self._received.items()
         }
-        result = self._figures(series, report, figures.retransmit_pct(counters))
+        streams = self._streams(by_port)
+        flows_mbps = [fmean(by_port[port]) for port in self._bulk]
+        result = self._figures(flows_mbps, by_port, report, counters, sampler)
         if not result.goodput_mbps:
             self._traffic.problems.append("no data arrived")
         if self._proxies:
-            result.proxy_cpu_pct = 100 * cpu_s / self._scenario.duration_s
-        if self._scenario.link.outage_ms:
-            total = [sum(rates) for rates in zip(*series.values(), strict=True)]
-            result.recovery_s = figures.recovery_s(self._scenario.link, total, sampler.sender)
+            result.proxy_cpu_pct = 100 * cpu_s / scenario.duration_s
+        if scenario.link.outage_ms:
+            total = [sum(rates) for rates in zip(*streams.values(), strict=True)]
+            result.recovery_s = figures.recovery_s(scenario.link, total, sampler.sender)
         return Run(
             scenario=trial.name,
             contender=trial.contender.name,
@@ -132,52 +157,105 @@ class _Session:
             algorithms=sorted(sampler.algorithms),
             problems=sorted(set(self._traffic.problems)),
             figures=result,
-            counters=figures.notable_counters(counters, testbed.server.counters()),
+            counters=figures.notable_counters(counters, receiver.counters()),
             link=report,
-            goodput_mbps=series,
+            goodput_mbps=streams,
+            flows_mbps=[round(mbps, 4) for mbps in flows_mbps],
             sender=sampler.sender,
             paths=sampler.paths,
             proxy_log="".join(proxy.log for proxy in self._proxies)[-_LOG_TAIL_CHARACTERS:],
         )
 
+    def _check_proxies(self) -> None:
+        for proxy in self._proxies:
+            try:
+                proxy.check_alive()
+                if self._scenario.download:
+                    connections = (each for port in self._received.values() for each in port)
+                    proxy.check_relayed(sum(each.total_bytes for each in connections))
+            except BenchError as error:
+                self._traffic.problems.append(str(error))
+
     def _route(self, port: int) -> Route:
-        address = SITE_ADDRESS if self._proxies else SERVER_ADDRESS
+        forwards = self._proxies and not self._scenario.download
+        address = SITE_ADDRESS if forwards else peer_address(self._flows[port].peer)
         return Route(self._testbed.client, address, port, self._trial.contender.client_algorithm)
 
-    def _bulk(self, ports: list[int]) -> None:
+    def _prepare(self, traffic: Traffic, port: int, size_bytes: int = ENDLESS_BYTES) -> None:
+        """The server's side of a flow."""
+        server, flow = self._testbed.server, self._flows[port]
+        if download := self._scenario.download:
+            algorithm = download if self._proxies else self._trial.contender.client_algorithm
+            traffic.serve(server, port, algorithm, size_bytes)
+            self._received[port] = []
+        else:
+            until_s = partial(self._visit_end_s, flow) if not flow.stays else None
+            self._received[port] = traffic.receive(server, port, until_s)
+
+    def _visit_end_s(self, flow: Flow) -> float:
+        now_s = self._link.elapsed_s()
+        return max((end_s for start_s, end_s in flow.visits if start_s <= now_s), default=0)
+
+    def _connect(self, traffic: Traffic, port: int, size_bytes: int = ENDLESS_BYTES) -> None:
+        """The client's side of a flow."""
+        if self._scenario.download:
+            self._received[port].append(traffic.download(self._route(port)))
+        else:
+            flow = self._flows[port]
+            traffic.upload(self._route(port), size_bytes, self._visit_end_s(flow))
+
+    def _listen(self) -> None:
         scenario, traffic, server = self._scenario, self._traffic, self._testbed.server
-        for number, port in enumerate(ports, 1):
-            self._streams[str(number)] = traffic.receive(server, port)
-        if self._rival_host and scenario.rival:
-            self._streams["rival"] = traffic.receive(server, _RIVAL_PORT)
-            traffic.upload(Route(self._rival_host, SERVER_ADDRESS, _RIVAL_PORT, scenario.rival))
-        for _ in range(scenario.flows):
-            for port in ports:
-                traffic.upload(self._route(port))
+        for port in (*self._bulk, *self._light):
+            self._prepare(traffic, port)
+        if scenario.rival:
+            self._received[_RIVAL_PORT] = traffic.receive(server, _RIVAL_PORT)
+        if scenario.against:
+            traffic.serve(server, _AGAINST_PORT, scenario.against)
         if scenario.workload == "requests":
             traffic.echo(server, _SIDE_PORT)
-            self._requests = traffic.ask(self._route(_SIDE_PORT), _REQUEST_BYTES, _REQUEST_PAUSE_S)
+
+    def _play_bulk(self) -> None:
+        scenario, traffic, other = self._scenario, self._traffic, self._other_client
+        if scenario.rival:
+            for _ in range(scenario.rivals):
+                traffic.upload(Route(other, SERVER_ADDRESS, _RIVAL_PORT, scenario.rival))
+        if scenario.against:
+            traffic.download(Route(other, SERVER_ADDRESS, _AGAINST_PORT, "cubic"))
+        if scenario.workload == "requests":
+            route = self._route(_SIDE_PORT)
+            self._requests = traffic.ask(route, plan.REQUEST_BYTES, plan.REQUEST_PAUSE_S)
+        for port, first_s in zip(self._light, plan.light_starts_s(self._plan), strict=True):
+            traffic.burst(self._route(port), plan.LIGHT_BURST_BYTES, first_s, plan.LIGHT_PERIOD_S)
+        starts = (
+            (visit.start_s, port) for port, flow in self._bulk.items() for visit in flow.visits
+        )
+        for start_s, port in sorted(starts):
+            self._wait(start_s)
+            self._connect(traffic, port)
         self._wait(scenario.duration_s)
 
-    def _warm_transfers(self) -> None:
-        """A bulk flow through the warm-up, and then one new connection after another."""
-        server, end_s = self._testbed.server, self._scenario.duration_s
-        with Traffic(self._link, self._trial.seed) as warming:
-            self._streams["warm-up"] = warming.receive(server, _SIDE_PORT)
-            warming.upload(self._route(_SIDE_PORT))
-            self._wait(self._warmup_s)
-        self._traffic.problems += warming.problems
-        transfers = self._streams["1"] = self._traffic.receive(server, _FIRST_PORT)
+    def _play_transfers(self) -> None:
+        """One new connection after another, perhaps after a bulk flow through the warm-up."""
+        scenario, end_s = self._scenario, self._scenario.duration_s
+        if scenario.workload == "warm-transfers":
+            with Traffic(self._link, self._trial.seed) as warming:
+                self._prepare(warming, _SIDE_PORT)
+                self._connect(warming, _SIDE_PORT)
+                self._wait(scenario.warmup_s)
+            self._traffic.problems += warming.problems
+        self._prepare(self._traffic, _FIRST_PORT, scenario.transfer_bytes)
+        transfers = self._received[_FIRST_PORT]
 
         def arrived() -> bool:
             started = len(transfers) > len(self._transfers_s)
-            return started and transfers[-1].total_bytes == _TRANSFER_BYTES
+            return started and transfers[-1].total_bytes == scenario.transfer_bytes
 
         while True:
-            self._wait(min(self._link.elapsed_s() + _TRANSFER_PAUSE_S, end_s))
+            self._wait(min(self._link.elapsed_s() + plan.TRANSFER_PAUSE_S, end_s))
             if (start_s := self._link.elapsed_s()) >= end_s:
                 return
-            self._traffic.upload(self._route(_FIRST_PORT), _TRANSFER_BYTES)
+            self._connect(self._traffic, _FIRST_PORT, scenario.transfer_bytes)
             if self._wait(end_s, arrived):
                 self._transfers_s.append(transfers[-1].last_byte_s - start_s)
 
@@ -191,27 +269,41 @@ class _Session:
         if self._cancelled():
             raise CancelledError
 
+    def _streams(self, by_port: Mapping[int, list[float]]) -> dict[str, list[float]]:
+        """A series for each sender or link, and for what ran beside them."""
+        names = {port: str(1 + flow.sender + flow.link) for port, flow in self._bulk.items()}
+        names |= {_RIVAL_PORT: "rival", _SIDE_PORT: "warm-up"}
+        groups: dict[str, list[list[float]]] = {}
+        for port in by_port.keys() & names.keys():
+            groups.setdefault(names[port], []).append(by_port[port])
+        return {
+            name: [round(sum(rates), 3) for rates in zip(*groups[name], strict=True)]
+            for name in sorted(groups, key=lambda name: (len(name), name))
+        }
+
     def _figures(
-        self, series: dict[str, list[float]], report: LinkReport, retransmit_pct: float
+        self,
+        flows_mbps: list[float],
+        by_port: Mapping[int, list[float]],
+        report: LinkReport,
+        counters: Mapping[str, int],
+        sampler: Sampler,
     ) -> Figures:
-        scenario = self._scenario
-        rates_mbps = [fmean(stream) for stream in series.values()]
-        result = Figures(
-            goodput_mbps=sum(rates_mbps),
-            queue_p50_ms=max(bottleneck.queue_p50_ms for bottleneck in report.bottlenecks),
-            queue_p95_ms=max(bottleneck.queue_p95_ms for bottleneck in report.bottlenecks),
-            drop_pct=max(bottleneck.drop_pct for bottleneck in report.bottlenecks),
-            retransmit_pct=retransmit_pct,
+        seen = figures.Seen(
+            flows_mbps=flows_mbps,
+            others_mbps=sum(fmean(by_port.get(port, [0])) for port in (_RIVAL_PORT, _SIDE_PORT)),
+            no_progress_s=max(
+                figures.no_progress_s(by_port[port], flow.visits)
+                for port, flow in self._bulk.items()
+            ),
+            bottlenecks=report.bottlenecks,
+            retransmit_pct=figures.retransmit_pct(counters),
+            transfers_s=self._transfers_s,
+            requests=[
+                (start_s, min(took_s, self._scenario.duration_s - start_s))
+                for start_s, took_s in self._requests
+                if start_s < self._scenario.duration_s
+            ],
+            verdicts=sampler.verdicts,
         )
-        if (scenario.rival or scenario.senders > 1) and result.goodput_mbps:
-            result.share = rates_mbps[0] / result.goodput_mbps
-            result.jain = jain_index(rates_mbps)
-        if scenario.second_link:
-            result.fill = min(map(figures.fill, rates_mbps, (scenario.link, scenario.second_link)))
-        if self._transfers_s:
-            result.transfer_ms = 1000 * median(self._transfers_s)
-        steady_ms = [1000 * took for start, took in self._requests if start >= self._warmup_s]
-        if steady_ms:
-            result.request_p50_ms = quantile(steady_ms, 0.5)
-            result.request_p99_ms = quantile(steady_ms, 0.99)
-        return result
+        return figures.summarise(self._scenario, self._plan, seen)

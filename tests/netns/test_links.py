@@ -13,6 +13,7 @@ from support import wait_until
 from warpbench.contenders import CONTENDERS
 from warpbench.links import devices
 from warpbench.linkspec import LinkSpec
+from warpbench.plan import plan_of
 from warpbench.scenario import Scenario
 from warpbench.testbed import SERVER_ADDRESS, SERVER_ADDRESS_V6, Testbed
 from warpbench.traffic import Pattern, Route, Traffic
@@ -116,6 +117,19 @@ def test_ports_choose_the_bottleneck():
     rates = [statistics.mean(series) for series in run.goodput_mbps.values()]
     assert rates == pytest.approx([9, 1.7], rel=0.2)
     assert run.figures.fill == pytest.approx(0.88, abs=0.12)
+
+
+def test_flows_come_and_go_as_planned():
+    scenario = Scenario(
+        link=LinkSpec(rate_mbps=10, rtt_ms=10), senders=2, churn=1, churn_s=0.5, duration_s=2.5
+    )
+    run = run_trial(Trial("", scenario, CONTENDERS["cubic"], 1))
+    visits = plan_of(scenario, 1).flows[1].visits
+    moved = [index / 10 for index, mbps in enumerate(run.goodput_mbps["2"]) if mbps]
+    assert run.problems == []
+    assert len(visits) > 1
+    assert all(any(start - 0.1 < at < end + 0.1 for start, end in visits) for at in moved)
+    assert all(any(start - 0.1 < at < end for at in moved) for start, end in visits[:2])
 
 
 def test_an_emulator_that_falls_behind_says_so():

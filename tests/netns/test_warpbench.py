@@ -29,6 +29,22 @@ workload = "requests"
 rival = "bbr"
 duration_s = 1.5
 
+[crowd]
+link = { rate = 20, rtt = 10 }
+peers = 3
+far_link = { rate = 1 }
+light_peers = 1
+against = "cubic"
+mtu = 4000
+seconds = 1.5
+
+[download]
+link = { rate = 20, rtt = 10 }
+download = "cubic"
+workload = "transfers"
+transfer_kb = 100
+seconds = 1.5
+
 [mobile]
 link = { trace = "absent.down" }
 """
@@ -65,10 +81,25 @@ def test_every_workload_gives_its_figures(tmp_path):
     assert 10 < runs["requests"]["figures"]["request_p50_ms"] < 200
     assert 0 < runs["requests"]["figures"]["share"] < 1
 
+    *near_mbps, far_mbps = runs["crowd"]["flows_mbps"]
+    assert 0 < far_mbps < 1 < min(near_mbps)
+    assert runs["download"]["algorithms"] == ["cubic"]
+    assert 60 < runs["download"]["figures"]["transfer_ms"] < 900
+
     page = tmp_path / "report.html"
     shown = run_script("warpbench", "report", output, "--timeline", "0.5", "--html", page)
     assert f"{runs['fair']['figures']['goodput_mbps']:.1f}" in shown.stdout
-    assert page.read_text().count("<figure>") == 9
+    assert page.read_text().count("<figure>") == 15
+
+
+def test_a_resumed_bench_runs_only_what_is_missing(tmp_path):
+    arguments = ["run", "--set", "rate=5", "-c", "cubic", "-d", "0.5", "-o", tmp_path / "r.json"]
+    run_script("warpbench", *arguments, "-s", "1")
+    [first] = json.loads((tmp_path / "r.json").read_text())["runs"]
+    done = run_script("warpbench", *arguments, "-s", "1,2", "--resume")
+    assert "1/1 custom, direct CUBIC, seed 2" in done.stderr
+    kept, added = json.loads((tmp_path / "r.json").read_text())["runs"]
+    assert (kept, added["seed"]) == (first, 2)
 
 
 def test_check_fails_on_a_missed_target(tmp_path):

@@ -19,10 +19,12 @@ from warpbench.testbed import LinkKind
 from warpbench.traffic import set_algorithm
 from warpbench.trial import Trial
 
-# A jittery link to fill, and a congested one to back off on. Baselines that repeat are left out.
+# A jittery link to fill, a congested one to back off on, and a crowd on one uplink.
+# Baselines that repeat are left out.
 _BASELINES = {
     "reorder-loss": ("cubic", "bbr", "proxy-cubic", "proxy-bbr"),
     "bloat": ("cubic", "bbr"),
+    "eight-peers": ("cubic", "bbr"),
 }
 _SEED = 1
 
@@ -35,7 +37,7 @@ _SEED = 1
     type=click.FloatRange(0.5, 3600),
     default=7.0,
     metavar="SECONDS",
-    help="Of each of the eight runs. Default: 7.",
+    help="Of each of the eleven runs. Default: 7.",
 )
 @link_option
 @click.option(
@@ -45,13 +47,15 @@ _SEED = 1
     help="The results file. The HTML report goes beside it. Default: results/demo-TIME.json.",
 )
 def command(duration_s: float, link_kind: LinkKind, output: Path | None) -> None:
-    """Compare with CUBIC and BBR, in about a minute."""
+    """Compare with CUBIC and BBR, in about a minute and a half."""
     output = output or default_output("demo")
     if output.suffix.lower() == ".html":
         output = output.with_suffix(".json")
     scorecard = load_scenarios("scorecard")
     scenarios = {
-        name: Scenario(link=scorecard[name].link).changed({"duration_s": str(duration_s)})
+        name: Scenario(link=scorecard[name].link, peers=scorecard[name].peers).changed(
+            {"duration_s": str(duration_s)}
+        )
         for name in _BASELINES
     }
     results = Results.begin(sys.argv[1:], link_kind, scenarios)
@@ -66,7 +70,7 @@ def command(duration_s: float, link_kind: LinkKind, output: Path | None) -> None
         if has_bbr or "bbr" not in contender
     )
     for name, scenario in scenarios.items():
-        click.echo(f"{name}: {scenario.link}", err=True)
+        click.echo(f"{name}: {scenario}", err=True)
     measure(trials, results, output)
     page = output.with_suffix(".html")
     write_whole(page, render_page(results))

@@ -48,15 +48,16 @@ def measure(
         disable=not console.is_terminal,
     )
     task = progress.add_task("", total=len(trials))
-    saved_s = time.monotonic()
+    saved_s, kept_before = time.monotonic(), len(results.runs)
 
     def keep(run: Run) -> None:
         nonlocal saved_s
         results.runs.append(run)
         progress.advance(task)
-        console.print(printable(_one_line(run, len(results.runs), len(trials))), style="dim")
+        done = len(results.runs) - kept_before
+        console.print(printable(_one_line(run, done, len(trials))), style="dim")
         # Saving takes CPU from the links that are running meanwhile.
-        if jobs == 1 and time.monotonic() - saved_s > _SAVE_EVERY_S:
+        if jobs == 1 or time.monotonic() - saved_s > _SAVE_EVERY_S:
             results.save(output)
             saved_s = time.monotonic()
 

@@ -23,7 +23,7 @@ from warpbench.targets import baselines
 from warpbench.testbed import LinkKind
 from warpbench.trial import Trial
 
-_EMULATOR_ONLY = ("second_delay_line", "second_link", "far_link", "peer_rtts", "download")
+_EMULATOR_ONLY = ("second_delay_line", "second_link", "far_link", "peer_rtts")
 
 
 @click.command("run")
@@ -126,6 +126,7 @@ _EMULATOR_ONLY = ("second_delay_line", "second_link", "far_link", "peer_rtts", "
     type=click.Path(dir_okay=False, path_type=Path),
     help="Default: results/run-TIME.json.",
 )
+@click.option("--resume", is_flag=True, help="Keep the runs that --output has, and add the rest.")
 @click.option("--check", is_flag=True, help="Exit with 1 unless every target is met.")
 def command(
     source: str | None,
@@ -145,6 +146,7 @@ def command(
     jobs: int,
     retries: int,
     output: Path | None,
+    resume: bool,
     check: bool,
 ) -> None:
     """Run scenarios and hold them against their targets.
@@ -153,6 +155,8 @@ def command(
     """
     if minimal and contenders:
         raise click.UsageError("Give --minimal or --contender, not both.")
+    if resume and not output:
+        raise click.UsageError("--resume needs --output.")
     results = begin_results(
         source,
         rows,
@@ -172,6 +176,12 @@ def command(
         for name, scenario in results.scenarios.items()
         for contender in ([JUDGED, *sorted(baselines(scenario))] if minimal else chosen)
     )
+    if resume and output and output.exists():
+        earlier = Results.load(output)
+        earlier.runs = [run for run in earlier.runs if not run.problems]
+        results.absorb(earlier)
+        done = {(run.scenario, run.contender, run.seed) for run in results.runs}
+        trials = [t for t in trials if (t.name, t.contender.name, t.seed) not in done]
     isolate_process()
     if not is_real_root() and any(trial.contender.name == JUDGED for trial in trials):
         raise BenchError("warp needs eBPF, and so root: use sudo, or -c cubic,bbr,auto")
@@ -233,11 +243,6 @@ def _select(names: Collection[str], rows: Sequence[str]) -> list[str]:
 
 
 def _obstacle(scenario: Scenario, link_kind: str, *, has_traces: bool) -> str | None:
-    simulated_only = scenario.model_dump(exclude_defaults=True).keys() & {
-        *("peers", "rivals", "against", "download", "stock_buffers", "mtu", "churn", "light_peers")
-    }
-    if link_kind != "simulator" and (simulated_only or scenario.workload == "transfers"):
-        return "only `warpbench simulate` plays this traffic"
     if link_kind == "netem":
         split = [key for key in _EMULATOR_ONLY if getattr(scenario, key)]
         split += ["mtu"] if scenario.mtu != MTU_BYTES else []

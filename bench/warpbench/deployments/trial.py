@@ -54,7 +54,7 @@ def run(case: Case, link: LinkSpec, seed: int, duration_s: int, congestion: str)
         if "error" in result:
             raise BenchError(f"iperf3 failed: {result['error']}")
         for proxy in proxies:
-            _check_relayed(proxy, result["end"]["sum_received"]["bytes"])
+            proxy.check_relayed(result["end"]["sum_received"]["bytes"])
     return Figures(
         goodput_mbps=result["end"]["sum_received"]["bits_per_second"] / 1e6,
         queue_p95_ms=report.bottlenecks[0].queue_p95_ms,
@@ -82,15 +82,3 @@ def _serve(host: Namespace) -> None:
         if server.poll() is not None:
             raise BenchError(f"the iperf3 server ended with status {server.returncode}")
         time.sleep(0.02)
-
-
-def _check_relayed(proxy: ProxyProcess, received_bytes: int) -> None:
-    """A transparent proxy fails open, so a figure could otherwise be that of a direct flow."""
-    lines = proxy.get("/metrics", timeout_s=60)[1].splitlines()
-    relayed_bytes = sum(
-        float(line.split()[-1])
-        for line in lines
-        if line.startswith("warpproxy_relayed_bytes_total{")
-    )
-    if relayed_bytes < received_bytes:
-        raise BenchError(f"the transfer went around a proxy, whose log ends: {proxy.log[-200:]}")

@@ -69,7 +69,7 @@ def _open_veth(end: End, resources: ExitStack) -> Device:
         wire.sysctl({"net.ipv6.conf.default.disable_ipv6": 1})
     wire.ip(
         veth_command("wire", end.namespace, end.device),
-        "link set wire arp off up",
+        f"link set wire mtu {end.mtu_bytes} arp off up",
     )
     bring_up_as_wire(end)
     wire.wait_for_devices()

@@ -3,11 +3,13 @@
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Self
 
 from warpbench._emulator import Emulator
-from warpbench._link import Direction
+from warpbench.directions import data_logs, link_pairs
 from warpbench.links.devices import open_device
 from warpbench.links.link import INTERVAL_S, Bottleneck, End, Lag, Link, LinkReport
 from warpbench.linkspec import LinkSpec
@@ -16,11 +18,38 @@ from warpbench.scenario import WARMUP_S
 _REALTIME_PRIORITY = 10
 
 
+@dataclass(frozen=True)
+class Branches:
+    """More links beside the first, and more lanes behind its bottleneck. Both count from 1.
+
+    `routes` gives a far TCP port its link and lane. All else takes the first of each.
+    """
+
+    links: Sequence[LinkSpec] = ()
+    lanes: Sequence[LinkSpec] = ()
+    far_links: Mapping[int, LinkSpec] = field(default_factory=dict)
+    routes: Mapping[int, tuple[int, int]] = field(default_factory=dict)
+
+    @classmethod
+    def by_port(
+        cls, delay_lines: Mapping[int, LinkSpec] | None, other_links: Mapping[int, LinkSpec] | None
+    ) -> Self:
+        delay_lines, other_links = delay_lines or {}, other_links or {}
+        routes = {port: (0, lane) for lane, port in enumerate(delay_lines, 1)}
+        routes |= {port: (index, 0) for index, port in enumerate(other_links, 1)}
+        return cls(list(other_links.values()), list(delay_lines.values()), routes=routes)
+
+    @property
+    def specs(self) -> list[LinkSpec]:
+        return [*self.links, *self.lanes, *self.far_links.values()]
+
+
 class EmulatedLink(Link):
     """Data flows from `near` to `far`. Nothing passes before start() or after stop().
 
     TCP to a far port in `delay_lines` shares the bottleneck but has its own delay line and loss.
-    TCP to a far port in `other_links` crosses a link of its own.
+    TCP to a far port in `other_links` crosses a link of its own. `branches` can say more, and
+    replaces both.
     """
 
     def __init__(
@@ -32,30 +61,20 @@ class EmulatedLink(Link):
         *,
         delay_lines: Mapping[int, LinkSpec] | None = None,
         other_links: Mapping[int, LinkSpec] | None = None,
+        branches: Branches | None = None,
         warmup_s: float = WARMUP_S,
     ) -> None:
         super().__init__()
-        delay_lines, other_links = delay_lines or {}, other_links or {}
-
-        def directions(link: LinkSpec, name: str, *lanes: LinkSpec) -> tuple[Direction, Direction]:
-            data, acks = (
-                Direction(
-                    link,
-                    name,
-                    carries_data=carries_data,
-                    other_lanes=lanes,
-                    warmup_ms=warmup_s * 1000,
-                    interval_ms=INTERVAL_S * 1000,
-                )
-                for carries_data in (True, False)
-            )
-            return data, acks
-
-        self._bottlenecks = [directions(spec, str(seed), *delay_lines.values())]
-        self._bottlenecks += [directions(link, f"{seed}:{at}") for at, link in other_links.items()]
-        routes = {port: (0, lane) for lane, port in enumerate(delay_lines, 1)}
-        routes |= {port: (index, 0) for index, port in enumerate(other_links, 1)}
-        specs = [spec, *delay_lines.values(), *other_links.values()]
+        branches = branches or Branches.by_port(delay_lines, other_links)
+        self._bottlenecks = link_pairs(
+            [spec, *branches.links],
+            seed,
+            other_lanes=branches.lanes,
+            far_links=branches.far_links,
+            warmup_s=warmup_s,
+            interval_s=INTERVAL_S,
+        )
+        specs = [spec, *branches.specs]
         try:
             self._devices = [open_device(end, self._resources) for end in (near, far)]
         except BaseException:
@@ -64,7 +83,7 @@ class EmulatedLink(Link):
         self._emulator = Emulator(
             [device.descriptor for device in self._devices],
             self._bottlenecks,
-            routes,
+            branches.routes,
             header_bytes=self._devices[0].header_bytes,
             tick_ns=min(map(_tick_ns, specs)),
             tolerance_ns=min(map(_tolerance_ns, specs)),
@@ -84,7 +103,7 @@ class EmulatedLink(Link):
         emulator = self._emulator
         delivered = max(emulator.delivered, 1)
         return LinkReport(
-            bottlenecks=[Bottleneck.of(data.log) for data, _ in self._bottlenecks],
+            bottlenecks=[Bottleneck.of(log) for log in data_logs(self._bottlenecks)],
             lag=Lag(
                 late_pct=100 * emulator.delivered_late / delivered,
                 mean_late_ms=emulator.total_late_ns / delivered / 1e6,

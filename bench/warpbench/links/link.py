@@ -10,7 +10,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from warpbench._queue_log import QueueLog
-from warpbench.linkspec import QueueInterval
+from warpbench.linkspec import MTU_BYTES, QueueInterval
 from warpbench.namespaces import Namespace
 
 INTERVAL_S = 0.1
@@ -23,10 +23,11 @@ class End:
     namespace: Namespace
     addresses: Sequence[str]
     device: str = "wan0"
+    mtu_bytes: int = MTU_BYTES
 
     def bring_up(self, *settings: str) -> None:
         self.namespace.ip(
-            " ".join(["link set", self.device, *settings, "up"]),
+            " ".join(["link set", self.device, f"mtu {self.mtu_bytes}", *settings, "up"]),
             *(
                 f"address add {address} dev {self.device}{' nodad' if ':' in address else ''}"
                 for address in self.addresses

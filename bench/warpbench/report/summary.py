@@ -82,7 +82,7 @@ def is_doubtful(run: Run) -> bool:
 
 
 def headlines(results: Results) -> Iterator[str]:
-    """Goodput with its queue, since either alone can mislead."""
+    """Goodput with its queue and drops, since each alone can mislead."""
     for name in results.scenarios:
         runs = results.runs_of(name)
         for ours in (runs[contender] for contender in OURS if contender in runs):
@@ -95,8 +95,9 @@ def headlines(results: Results) -> Iterator[str]:
 
 
 def _outcome(runs: Sequence[Run]) -> str:
-    goodput, queue = (median_figure(runs, key) for key in ("goodput_mbps", "queue_p95_ms"))
-    return f"{goodput:.1f} Mbit/s with {queue:.1f} ms of queue (p95)"
+    keys = ("goodput_mbps", "queue_p95_ms", "drop_pct")
+    goodput, queue, drops = (median_figure(runs, key) for key in keys)
+    return f"{goodput:.1f} Mbit/s with {queue:.1f} ms of queue (p95) and {drops:.1f}% dropped"
 
 
 def targets_table(results: Results) -> Summary:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from itertools import islice
 
-from warpbench._link import Direction
 from warpbench._queue_log import QueueLog
+from warpbench.directions import data_logs, link_pairs
 from warpbench.linkspec import MTU_BYTES, LinkSpec
 from warpbench.scenario import WARMUP_S, Stock
 from warpbench.sim._network import run
@@ -38,21 +38,16 @@ class Simulation:
         self._links = links
         self._mtu_bytes = mtu_bytes
         self.segment_bytes = mtu_bytes - (MTU_BYTES - SEGMENT_BYTES)
-        self._forward, self._back = (
-            [
-                Direction(
-                    link,
-                    f"{seed}/{index}" + ("/back" if loses_both_ways and not is_forward else ""),
-                    carries_data=is_forward or loses_both_ways,
-                    other_lanes=() if index else other_lanes,
-                    far_links=None if index else far_links,
-                    warmup_ms=warmup_s * 1000,
-                    interval_ms=interval_ms,
-                )
-                for index, link in enumerate(links)
-            ]
-            for is_forward in (True, False)
+        self._pairs = link_pairs(
+            links,
+            seed,
+            other_lanes=other_lanes,
+            far_links=far_links,
+            warmup_s=warmup_s,
+            interval_s=interval_ms / 1000,
+            loses_both_ways=loses_both_ways,
         )
+        self._directions = [pair[way] for way in (0, 1) for pair in self._pairs]
         self._connections: list[Connection] = []
         self._proxies: list[Proxy] = []
         self._now_ns = 0
@@ -62,11 +57,10 @@ class Simulation:
         return self._now_ns / 1e9
 
     def queue_log(self, link: int = 0) -> QueueLog:
-        return self._forward[link].log
+        return self._pairs[link][0].log
 
     def queue_logs(self) -> list[QueueLog]:
-        """The links', and then the far links'."""
-        return [*(direction.log for direction in self._forward), *self._forward[0].far_logs]
+        return data_logs(self._pairs)
 
     def add_proxy(self, forced_verdict: str | None = None) -> Proxy:
         self._proxies.append(Proxy(forced_verdict))
@@ -95,7 +89,7 @@ class Simulation:
             algorithm: Warp | Cubic | Bbr = Warp(sender, peer)
         else:
             algorithm = Cubic() if sender == "cubic" else Bbr()
-        there, back = self._forward[link], self._back[link]
+        there, back = self._pairs[link]
         if backwards:
             there, back = back, there
         connection = Connection(
@@ -119,7 +113,7 @@ class Simulation:
 
     def advance(self, duration_s: float) -> None:
         until_ns = self._now_ns + round(duration_s * 1e9)
-        run(self._forward + self._back, self._connections, self._proxies, self._now_ns, until_ns)
+        run(self._directions, self._connections, self._proxies, self._now_ns, until_ns)
         self._now_ns = until_ns
 
     def goodputs_mbps(self, connections: Sequence[Connection], duration_s: float) -> list[float]:

@@ -171,7 +171,7 @@ class Play:
         ours = self._ours()
         seen = figures.Seen(
             flows_mbps=[self._mbit(flow) / simulation.now_s for flow in self.connections],
-            rivals_mbps=self._mbit(self._rivals) / simulation.now_s,
+            others_mbps=self._mbit(self._rivals) / simulation.now_s,
             no_progress_s=max(map(simulation.no_progress_s, ours), default=0),
             bottlenecks=[Bottleneck.of(log) for log in simulation.queue_logs()],
             retransmit_pct=100

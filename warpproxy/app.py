@@ -11,6 +11,7 @@ from warpproxy.congestion import CongestionControl
 from warpproxy.errors import WarpproxyError
 from warpproxy.handover import Predecessor
 from warpproxy.lifecycle import Lifecycle, hold_signals, path_limits
+from warpproxy.packets.component import PacketPath
 from warpproxy.proxy.forward.component import Forwarder
 from warpproxy.proxy.timestamps import TimestampStripper
 from warpproxy.proxy.transparent.component import Transparent
@@ -22,6 +23,8 @@ from warpproxy.sockets import SocketRegistry
 def components(runtime: Runtime) -> list[Component]:
     """In the order in which they start."""
     parts = [AdminServer(runtime), TimestampStripper(runtime), Forwarder(runtime)]
+    if runtime.config.capture.is_on and runtime.config.packets.is_on:
+        parts.append(PacketPath(runtime))
     return [*parts, Transparent(runtime)] if runtime.config.capture.is_on else parts
 
 

@@ -44,6 +44,13 @@ FLAGS = (
         repeatable=True,
     ),
     Flag(
+        "--transit",
+        "packets.transit",
+        "esp|wireguard",
+        "Help these tunnels where they cross the gateway.",
+        repeatable=True,
+    ),
+    Flag(
         "--congestion",
         "congestion",
         "auto|warp|bbr|cubic",

@@ -50,6 +50,10 @@ class Runtime:
     admin_actions: dict[str, Callable[[], Awaitable[dict[str, object]]]] = field(
         default_factory=dict
     )
+    #: Served as GET /api/v1/NAME, and run on the admin thread.
+    admin_views: dict[str, Callable[[], Awaitable[dict[str, object]]]] = field(default_factory=dict)
+    #: More words that the control socket answers, for `doctor`.
+    control_requests: dict[str, Callable[[], dict[str, object]]] = field(default_factory=dict)
     #: More metrics. These, and the readiness checks, are also called from the admin thread.
     collectors: list["Collector"] = field(default_factory=list)
 

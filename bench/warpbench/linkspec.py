@@ -64,6 +64,8 @@ class LinkSpec(Table):
     trace: str = ""
     burst_packets: float = _option("burst", most=10_000)
     tail_ms: float = _option("tail", most=1000)
+    routes: int = _option("routes", 1, least=1, most=64)
+    spread_ms: float = _option("spread", most=10_000)
     cross_mbps: float = _option("cross", most=10_000)
     cross_spell_ms: float = _option("cross_ms")
     handover_ms: float = _option("handover")
@@ -95,6 +97,7 @@ class LinkSpec(Table):
             "at needs rtt2": self.later_from_ms and not self.later_rtt_ms,
             "outage_at needs outage": self.outage_from_ms and not self.outage_ms,
             "hold needs jitter": self.hold_ms and not self.jitter_ms,
+            "routes and spread go together": (self.routes > 1) != bool(self.spread_ms),
             "burst needs loss": self.burst_packets and not self.loss_pct,
             "burst must be at least 1, and at least loss / (100 - loss)": self.burst_packets
             and (

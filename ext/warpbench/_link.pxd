@@ -26,7 +26,8 @@ cdef struct Lane:
     double delay_ns
     double later_delay_ns
     int64_t later_from_ns
-    double jitter_ns, tail_ns
+    double jitter_ns, tail_ns, spread_ns
+    int routes
     int64_t hold_ns, slot_ns, slot_phase_ns
     bint reorders
     int64_t last_due_ns

@@ -36,6 +36,7 @@ cdef Lane new_lane(spec, seed, index, bint carries_data) except *:
     lane.later_from_ns = <int64_t>(spec.later_from_ms * NS_PER_MS)
     lane.jitter_ns = spec.jitter_ms * NS_PER_MS
     lane.tail_ns = spec.tail_ms * NS_PER_MS
+    lane.routes, lane.spread_ns = spec.routes, spec.spread_ms * NS_PER_MS
     lane.hold_ns = <int64_t>(spec.hold_ms * NS_PER_MS)
     lane.reorders = spec.reorder
     name = f"{seed} {index} {bool(carries_data)}"
@@ -64,12 +65,16 @@ cdef bint loses(Lane *lane) noexcept nogil:
 cdef int64_t delayed_until_ns(Lane *lane, Handovers *handovers, int64_t now_ns) noexcept nogil:
     cdef double delay_ns = lane.later_delay_ns if now_ns >= lane.later_from_ns else lane.delay_ns
     cdef uint64_t held_random
+    cdef int route
     delay_ns *= handover_factor(handovers, now_ns, 0.75, 1.5)
     if lane.jitter_ns and lane.hold_ns:
         held_random = random_branch(lane.jitter_random, now_ns // lane.hold_ns)
         delay_ns += lane.jitter_ns * random_normal(&held_random)
     elif lane.jitter_ns:
         delay_ns += lane.jitter_ns * random_normal(&lane.jitter_random)
+    if lane.spread_ns:
+        route = min(<int>(random_uniform(&lane.jitter_random) * lane.routes), lane.routes - 1)
+        delay_ns += lane.spread_ns * route / (lane.routes - 1)
     if lane.tail_ns:
         now_ns += <int64_t>(
             lane.tail_ns * min(1 / sqrt(random_uniform(&lane.tail_random)), LONGEST_TAIL)

@@ -47,6 +47,7 @@ class Api:
                 "fallback_reason": self._runtime.congestion.fallback_reason,
                 "stripping_timestamps": self._runtime.dial_mark != 0,
                 "timestamps_problem": self._runtime.timestamps_problem,
+                "views": list(self._runtime.admin_views),
                 "flows": stats.flows,
                 "bytes_to_server": stats.bytes_to_server,
                 "bytes_to_client": stats.bytes_to_client,
@@ -90,6 +91,9 @@ class Api:
         return web.json_response({"id": path.id, "peer": path.peer, "samples": recent})
 
     async def act(self, request: web.Request) -> web.Response:
+        view = self._runtime.admin_views.get(request.match_info["action"])
+        if view is not None and request.method == "GET":
+            return web.json_response(await view())
         work = self._runtime.admin_actions.get(request.match_info["action"])
         if work is None:
             raise web.HTTPNotFound

@@ -36,18 +36,26 @@ class AdminClient:
         """The status, and the first page of paths."""
         return {"status": self.get("/api/v1/status"), **self.get("/api/v1/paths", limit=limit)}
 
-    def paths_to(self, peer: str) -> list[dict[str, Any]]:
+    def paths_to(self, peer: str, *, may_be_none: bool = False) -> list[dict[str, Any]]:
         """The paths to an address or a name, of which there is at least one."""
         paths = [
             path
             for address in _resolve(peer)
             for path in self.get("/api/v1/paths", peer=address)["paths"]
         ]
-        if not paths:
+        if not paths and not may_be_none:
             raise WarpproxyError(
                 f"the proxy has no path to {peer}: `warpproxy top` lists the peers that it sends to"
             )
         return paths
+
+    def packet_reports(self, peer: str | None) -> list[dict[str, Any]]:
+        """The downloads and tunnels from an address or a name, or all of them."""
+        if "packets" not in self.get("/api/v1/status").get("views", ()):
+            return []
+        addresses = _resolve(peer) if peer else None
+        reports = self.get("/api/v1/packets")["reports"]
+        return [report for report in reports if addresses is None or report["peer"] in addresses]
 
     def stream(self, route: str, silence_s: float, **query: object) -> Iterator[bytes]:
         """The body as it arrives, which may pause for `silence_s`."""

@@ -36,6 +36,7 @@ _ASSETS = {
     "/static/dashboard.css": ("dashboard.css", "text/css"),
     "/static/dashboard.js": ("dashboard.js", "text/javascript"),
     "/static/chart.js": ("chart.js", "text/javascript"),
+    "/static/packets.js": ("packets.js", "text/javascript"),
     "/static/units.js": ("units.js", "text/javascript"),
     "/static/icon.svg": ("icon.svg", "image/svg+xml"),
 }

@@ -51,6 +51,8 @@ class Kind(IntEnum):
     NOTE_AVOID_PORT = LOCAL_BIT | 0x13
     NOTE_AVOID_CLIENT = LOCAL_BIT | 0x14
     NOTE_AVOID_HOST = LOCAL_BIT | 0x15
+    #: For the packet path's own table.
+    NOTE_PACKET_LEASE = LOCAL_BIT | 0x30
 
 
 def mark(slot: int, kind: int) -> int:

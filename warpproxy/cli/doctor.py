@@ -46,7 +46,7 @@ def _printable(text: str) -> str:
 
 def _examine(config: "Config") -> Iterator["Finding"]:
     from warpproxy.capture import control
-    from warpproxy.doctor import host, network, running
+    from warpproxy.doctor import host, network, packets, running
     from warpproxy.doctor.finding import Finding, Status
 
     yield host.kernel()
@@ -74,6 +74,7 @@ def _examine(config: "Config") -> Iterator["Finding"]:
             yield from network.gateway_firewall()
         for slot in proxies:
             yield from running.rules(slot)
+            yield from packets.running(slot)
         yield from network.left_behind()
 
 

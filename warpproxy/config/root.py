@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from warpproxy.config.admin import AdminConfig
 from warpproxy.config.capture import CaptureConfig
+from warpproxy.config.packets import PacketsConfig
 from warpproxy.config.paths import PathConfig, Timestamps
 from warpproxy.config.relay import RelayConfig
 from warpproxy.config.section import Section
@@ -32,6 +33,7 @@ class Config(Section):
     log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
     path: tuple[PathConfig, ...] = Field(default=(), max_length=MAX_PATHS)
     capture: CaptureConfig = CaptureConfig()
+    packets: PacketsConfig = PacketsConfig()
     relay: RelayConfig = RelayConfig()
     admin: AdminConfig = AdminConfig()
 
@@ -39,6 +41,12 @@ class Config(Section):
     def has_front_end(self) -> bool:
         """Whether anything would bring the proxy a connection."""
         return bool(self.forward) or self.capture.is_on
+
+    @model_validator(mode="after")
+    def _require_gateway(self) -> Self:
+        if self.packets.needs_gateway and not self.capture.gateway:
+            raise ValueError("--transit works on what a gateway routes: add --gateway")
+        return self
 
     @model_validator(mode="after")
     def _refuse_repeats(self) -> Self:

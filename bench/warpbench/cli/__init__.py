@@ -17,6 +17,7 @@ COMMANDS = {
     "deployments": "warpbench.deployments.cli",
     "scale-out": "warpbench.fleet.scale_out",
     "sizing": "warpbench.fleet.sizing",
+    "packets": "warpbench.packets.cli",
 }
 
 

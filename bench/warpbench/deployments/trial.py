@@ -33,7 +33,7 @@ class Figures(Record):
 def run(case: Case, link: LinkSpec, seed: int, duration_s: int, congestion: str) -> Figures:
     with ExitStack() as stack:
         testbed = stack.enter_context(Testbed(link, seed))
-        hosts = _extend(testbed, stack.enter_context(Namespace()))
+        hosts = extend(testbed, stack.enter_context(Namespace()))
         if case.tunnel:
             getattr(tunnels, case.tunnel)(
                 tunnels.TunnelEnd(hosts["near"], _NEAR_WAN_ADDRESS, "10.200.0.0/24"),
@@ -63,7 +63,7 @@ def run(case: Case, link: LinkSpec, seed: int, duration_s: int, congestion: str)
     )
 
 
-def _extend(testbed: Testbed, far_host: Namespace) -> dict[Host, Namespace]:
+def extend(testbed: Testbed, far_host: Namespace) -> dict[Host, Namespace]:
     far = testbed.server
     tune(far_host)
     connect(far, "10.202.0.1/24", far_host, f"{FAR_HOST_ADDRESS}/24", ("lan0", "eth0"))

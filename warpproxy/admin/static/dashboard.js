@@ -1,6 +1,7 @@
 // Polls the API and keeps the page in step. Text from the API only ever becomes textContent.
 
 import { Chart } from "./chart.js";
+import { showPackets } from "./packets.js";
 import { count, duration, percent, rate, uptime } from "./units.js";
 
 const PAGE_SIZE = 10;
@@ -180,6 +181,9 @@ async function refresh() {
   if (outcome.value) {
     showStatus(outcome.value[0]);
     showPaths(outcome.value[1]);
+    if (outcome.value[0].views.includes("packets")) {
+      api("packets").then(({ reports }) => showPackets(reports), () => showPackets([]));
+    }
   } else {
     const cause = outcome.reason.status ? `refuses: ${outcome.reason.message}` : "does not answer";
     showNotice(`The proxy ${cause}. These figures are old; trying again.`);

@@ -154,6 +154,7 @@ class Transparent(Component):
         runtime.collectors.append(CaptureCollector(self.status))
         runtime.admin_actions.update(drain=action(True), resume=action(False))
         requests: dict[str, Callable[[], dict[str, object]]] = {
+            **runtime.control_requests,
             "status": report,
             "drain": lambda: report(is_drained=True),
             "resume": lambda: report(is_drained=False),

@@ -1,0 +1,1 @@
+"""Tunnels and datagrams between two sites, with and without the packet path."""

@@ -1,0 +1,69 @@
+"""Tunnels from NEAR_INNER to FAR_INNER, by programs that are not ours."""
+
+import secrets
+import subprocess
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from warpbench.deployments import tunnels
+from warpbench.errors import BenchError
+from warpbench.namespaces import Namespace
+
+NEAR_INNER, FAR_INNER = "10.210.0.2", "10.210.0.1"
+_WIREGUARD_PORT = 51820
+
+
+@dataclass(frozen=True)
+class Ends:
+    near: Namespace
+    near_address: str
+    far: Namespace
+    far_address: str
+    directory: Path
+
+
+def wait_for(condition: Callable[[], object], what: str, timeout_s: float = 60) -> None:
+    deadline_s = time.monotonic() + timeout_s
+    while not condition():
+        if time.monotonic() > deadline_s:
+            raise BenchError(f"{what} did not come up in {timeout_s:g} s")
+        time.sleep(0.05)
+
+
+def spawn_quietly(host: Namespace, command: str) -> subprocess.Popen[bytes]:
+    quiet = subprocess.DEVNULL
+    return host.spawn(command, stdin=quiet, stdout=quiet, stderr=quiet)
+
+
+def wireguard(ends: Ends) -> None:
+    hosts = ends.near, ends.far
+    private = [ends.near.run("wg genkey") for _ in hosts]
+    public = [ends.near.run("wg pubkey", stdin=key).strip() for key in private]
+    peers = (public[1], ends.far_address), (public[0], ends.near_address)
+    for host, key, inner, (peer, peer_address) in zip(
+        hosts, private, (NEAR_INNER, FAR_INNER), peers, strict=True
+    ):
+        # Its control socket is a file, which all namespaces share.
+        name = f"wg{secrets.token_hex(6)}"
+        spawn_quietly(host, f"wireguard-go --foreground {name}")
+        wait_for(Path(f"/var/run/wireguard/{name}.sock").exists, "wireguard-go")
+        (key_file := ends.directory / name).write_text(key)
+        host.run(
+            f"wg set {name} private-key {key_file} listen-port {_WIREGUARD_PORT} peer {peer} "
+            f"endpoint {peer_address}:{_WIREGUARD_PORT} allowed-ips 10.210.0.0/24"
+        )
+        host.ip(f"address add {inner}/24 dev {name}", f"link set {name} up")
+
+
+def esp(ends: Ends) -> None:
+    """The kernel's own, with no replay window: the default of 32 drops what comes late."""
+    ends.near.ip(f"address add {NEAR_INNER} dev lo")
+    ends.far.ip(f"address add {FAR_INNER} dev lo")
+    for host, inner, other in (ends.near, NEAR_INNER, FAR_INNER), (ends.far, FAR_INNER, NEAR_INNER):
+        host.ip(f"route add {other} {host.run('ip route show default')[8:].strip()} src {inner}")
+    tunnels.ipsec(
+        tunnels.TunnelEnd(ends.near, ends.near_address, NEAR_INNER),
+        tunnels.TunnelEnd(ends.far, ends.far_address, FAR_INNER),
+    )

@@ -1,0 +1,182 @@
+"""The packet thread: reads NFQUEUE and NFLOG in batches, runs the stages, and sends verdicts."""
+
+cimport cython
+from cpython.object cimport PyObject
+from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t
+from libc.string cimport memset
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from posix.uio cimport iovec
+
+cimport warpproxy.packets.linux as linux
+from warpproxy.packets._stage cimport QUEUE, SAMPLE, Arrival, Output, Stage, Ticket
+from warpproxy.packets.linux cimport NLA_ALIGN, mmsghdr, nlattr, nlmsghdr, pollfd
+from warpproxy.packets.wire cimport NS_PER_MS, NS_PER_S, load16, load32, store16, store32
+
+
+cpdef enum:
+    # A stage's queue and its log group have one number. Its low bits are the stage's place here.
+    MAX_STAGES = 8
+    MAX_COPY_BYTES = 9216
+
+cdef enum:
+    BATCH = 64
+    MESSAGE_BYTES = MAX_COPY_BYTES + 1024
+    VERDICT_BUFFER_BYTES = 32768
+    # nlmsghdr, and nfgenmsg, which ends with the queue's number.
+    HEADER_BYTES = 20
+    VERDICT_BYTES = HEADER_BYTES + 12
+    NF_ACCEPT = 1
+    HEARTBEAT_MS = 100
+
+
+cdef int64_t clock_ns() noexcept nogil:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return now.tv_sec * <int64_t>NS_PER_S + now.tv_nsec
+
+
+@cython.final
+cdef class KernelOutput(Output):
+    """Verdicts leave together, and the kernel carries them out in their order."""
+
+    cdef int _netlink, _notification
+    cdef uint32_t _used_bytes
+    cdef uint32_t _buffer[VERDICT_BUFFER_BYTES >> 2]
+
+    def __init__(self, int netlink, int notification):
+        self._netlink, self._notification = netlink, notification
+
+    cdef void accept(self, Ticket ticket) noexcept nogil:
+        self._add_verdict(ticket, NF_ACCEPT, 0)
+
+    cdef void notify(self) noexcept nogil:
+        linux.eventfd_write(self._notification, 1)
+
+    cdef uint8_t *_add_verdict(
+        self, Ticket ticket, uint32_t verdict, uint32_t extra_bytes
+    ) noexcept nogil:
+        """Returns the room for `extra_bytes` of further attributes."""
+        if self._used_bytes + VERDICT_BYTES + extra_bytes > VERDICT_BUFFER_BYTES:
+            self.flush()
+        cdef uint8_t *message = <uint8_t *>self._buffer + self._used_bytes
+        cdef nlmsghdr *header = <nlmsghdr *>memset(message, 0, HEADER_BYTES)
+        header.nlmsg_len = VERDICT_BYTES + extra_bytes
+        header.nlmsg_type = linux.NFNL_SUBSYS_QUEUE << 8 | linux.NFQNL_MSG_VERDICT
+        header.nlmsg_flags = linux.NLM_F_REQUEST
+        store16(message + HEADER_BYTES - 2, ticket.queue)
+        (<nlattr *>(message + HEADER_BYTES))[0] = nlattr(12, linux.NFQA_VERDICT_HDR)
+        store32(message + HEADER_BYTES + 4, verdict)
+        store32(message + HEADER_BYTES + 8, ticket.id)
+        self._used_bytes += header.nlmsg_len
+        return message + VERDICT_BYTES
+
+    cdef void flush(self) noexcept nogil:
+        if self._used_bytes:
+            linux.send(self._netlink, self._buffer, self._used_bytes, 0)
+            self._used_bytes = 0
+
+
+@cython.final
+cdef class Loop:
+    cdef KernelOutput _output
+    cdef list _owned_stages
+    cdef PyObject *_stages[MAX_STAGES]
+    cdef int _stop_event
+    cdef mmsghdr _messages[BATCH]
+    cdef iovec _vectors[BATCH]
+    cdef uint32_t _buffers[BATCH][MESSAGE_BYTES >> 2]
+    # When the loop last came round, and how long it has slept in all.
+    cdef readonly int64_t heartbeat_ns, slept_ns
+
+    def __cinit__(self, KernelOutput output not None, dict stages, int stop_event):
+        """`stages` are by their queue's number. The loop ends when `stop_event` can be read."""
+        cdef Stage stage
+        self._output, self._stop_event = output, stop_event
+        self._owned_stages = list(stages.values())
+        for number, stage in stages.items():
+            self._stages[<uint16_t>number % MAX_STAGES] = <PyObject *>stage
+        for index in range(<int>BATCH):
+            self._vectors[index] = iovec(&self._buffers[index][0], MESSAGE_BYTES)
+            self._messages[index].msg_hdr.msg_iov = &self._vectors[index]
+            self._messages[index].msg_hdr.msg_iovlen = 1
+        self.heartbeat_ns = clock_ns()
+
+    def run(self):
+        cdef int index
+        with nogil:
+            while self._wait(self._run_timers()):
+                self._receive()
+            for index in range(MAX_STAGES):
+                if self._stages[index] != NULL:
+                    (<Stage>self._stages[index]).lock()
+                    (<Stage>self._stages[index]).on_stop(clock_ns())
+                    (<Stage>self._stages[index]).unlock()
+            self._output.flush()
+
+    cdef int64_t _run_timers(self) noexcept nogil:
+        cdef int64_t now_ns = clock_ns(), due_ns = now_ns + HEARTBEAT_MS * NS_PER_MS
+        cdef int index
+        self.heartbeat_ns = now_ns
+        for index in range(MAX_STAGES):
+            if self._stages[index] != NULL:
+                (<Stage>self._stages[index]).lock()
+                due_ns = min(due_ns, (<Stage>self._stages[index]).on_time(now_ns))
+                (<Stage>self._stages[index]).unlock()
+        self._output.flush()
+        return due_ns
+
+    cdef bint _wait(self, int64_t until_ns) noexcept nogil:
+        """Returns false when told to stop."""
+        cdef pollfd watched[2]
+        watched[0] = pollfd(self._stop_event, linux.POLLIN, 0)
+        watched[1] = pollfd(self._output._netlink, linux.POLLIN, 0)
+        cdef int64_t now_ns = clock_ns(), wait_ns = max(until_ns - now_ns, 0)
+        cdef timespec timeout = timespec(0, wait_ns)
+        linux.ppoll(watched, 2, &timeout, NULL)
+        self.slept_ns += clock_ns() - now_ns
+        return watched[0].revents == 0
+
+    cdef void _receive(self) noexcept nogil:
+        cdef int index, count = linux.recvmmsg(
+            self._output._netlink, self._messages, BATCH, linux.MSG_DONTWAIT, NULL
+        )
+        cdef int64_t now_ns = clock_ns()
+        cdef const uint8_t *at
+        cdef uint32_t left_bytes, size_bytes
+        for index in range(count):
+            at, left_bytes = <const uint8_t *>self._buffers[index], self._messages[index].msg_len
+            while left_bytes >= HEADER_BYTES:
+                size_bytes = (<const nlmsghdr *>at).nlmsg_len
+                if not HEADER_BYTES <= size_bytes <= left_bytes:
+                    break
+                self._dispatch(now_ns, at, size_bytes)
+                size_bytes = min(NLA_ALIGN(size_bytes), left_bytes)
+                at += size_bytes
+                left_bytes -= size_bytes
+
+    cdef void _dispatch(self, int64_t now_ns, const uint8_t *message, uint32_t size) noexcept nogil:
+        cdef Ticket ticket = Ticket(0, load16(message + HEADER_BYTES - 2))
+        cdef Arrival arrival = Arrival(QUEUE, ticket, NULL, 0)
+        cdef uint16_t kind = (<const nlmsghdr *>message).nlmsg_type
+        cdef uint16_t payload_kind = linux.NFQA_PAYLOAD
+        if kind == linux.NFNL_SUBSYS_ULOG << 8 | linux.NFULNL_MSG_PACKET:
+            arrival.source, payload_kind = SAMPLE, linux.NFULA_PAYLOAD
+        elif kind != linux.NFNL_SUBSYS_QUEUE << 8 | linux.NFQNL_MSG_PACKET:
+            return
+        cdef uint32_t at = HEADER_BYTES
+        cdef const nlattr *attribute
+        while at + sizeof(nlattr) <= size:
+            attribute = <const nlattr *>(message + at)
+            if not sizeof(nlattr) <= attribute.nla_len <= size - at:
+                break
+            if attribute.nla_type == payload_kind:
+                arrival.data = message + at + sizeof(nlattr)
+                arrival.copied_bytes = attribute.nla_len - sizeof(nlattr)
+            elif attribute.nla_type == linux.NFQA_PACKET_HDR and arrival.source == QUEUE:
+                arrival.ticket.id = load32(message + at + sizeof(nlattr))
+            at += NLA_ALIGN(attribute.nla_len)
+        cdef PyObject *stage = self._stages[arrival.ticket.queue % MAX_STAGES]
+        if stage != NULL:
+            (<Stage>stage).lock()
+            (<Stage>stage).on_packet(now_ns, &arrival)
+            (<Stage>stage).unlock()

@@ -1,0 +1,52 @@
+from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t
+
+
+cdef extern from "<pthread.h>" nogil:
+    ctypedef struct pthread_mutex_t:
+        pass
+
+    int pthread_mutex_init(pthread_mutex_t *mutex, const void *attributes)
+    int pthread_mutex_lock(pthread_mutex_t *mutex)
+    int pthread_mutex_unlock(pthread_mutex_t *mutex)
+
+
+cpdef enum Source:
+    # The kernel keeps the packet until it gets exactly one verdict.
+    QUEUE
+    # A copy of a packet that has gone on.
+    SAMPLE
+
+
+cdef struct Ticket:
+    uint32_t id
+    uint16_t queue
+
+
+cdef struct Arrival:
+    Source source
+    Ticket ticket
+    const uint8_t *data
+    uint32_t copied_bytes
+
+
+cdef class Output:
+    cdef readonly list events
+
+    cdef void accept(self, Ticket ticket) noexcept nogil
+    # Asks the event loop to look at the stages now.
+    cdef void notify(self) noexcept nogil
+
+
+cdef class Stage:
+    cdef Output output
+    cdef pthread_mutex_t _mutex
+
+    # Whoever calls the others, or reads a field, holds the lock, and runs no Python code meanwhile.
+    cdef void lock(self) noexcept nogil
+    cdef void unlock(self) noexcept nogil
+    cdef void on_packet(self, int64_t now_ns, const Arrival *arrival) noexcept nogil
+    # Does what is due, and returns when more will be.
+    cdef int64_t on_time(self, int64_t now_ns) noexcept nogil
+    # The loop is ending: lets go of every packet.
+    cdef void on_stop(self, int64_t now_ns) noexcept nogil
+    cdef void pass_untouched(self, const Arrival *arrival) noexcept nogil

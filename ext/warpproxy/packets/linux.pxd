@@ -1,0 +1,63 @@
+# The parts of libc and Linux that the packet loop calls.
+
+from posix.time cimport timespec
+from posix.uio cimport iovec
+
+
+cdef extern from "<sys/socket.h>" nogil:
+    enum:
+        MSG_DONTWAIT
+
+    struct msghdr:
+        iovec *msg_iov
+        size_t msg_iovlen
+
+    struct mmsghdr:
+        msghdr msg_hdr
+        unsigned int msg_len
+
+    ssize_t send(int fd, const void *buffer, size_t length, int flags)
+    int recvmmsg(int fd, mmsghdr *messages, unsigned int count, int flags, timespec *timeout)
+
+
+cdef extern from "<poll.h>" nogil:
+    enum:
+        POLLIN
+
+    struct pollfd:
+        int fd
+        short events
+        short revents
+
+    int ppoll(pollfd *fds, unsigned long count, const timespec *timeout, const void *sigmask)
+
+
+cdef extern from "<sys/eventfd.h>" nogil:
+    int eventfd_write(int fd, unsigned long value)
+
+
+cdef extern from "<linux/netlink.h>" nogil:
+    enum:
+        NLM_F_REQUEST
+
+    struct nlmsghdr:
+        unsigned int nlmsg_len
+        unsigned short nlmsg_type
+        unsigned short nlmsg_flags
+
+    struct nlattr:
+        unsigned short nla_len
+        unsigned short nla_type
+
+    unsigned int NLA_ALIGN(unsigned int length)
+
+
+cdef extern from "<linux/netfilter/nfnetlink_queue.h>" nogil:
+    enum:
+        NFNL_SUBSYS_QUEUE, NFQNL_MSG_PACKET, NFQNL_MSG_VERDICT
+        NFQA_PACKET_HDR, NFQA_VERDICT_HDR, NFQA_PAYLOAD
+
+
+cdef extern from "<linux/netfilter/nfnetlink_log.h>" nogil:
+    enum:
+        NFNL_SUBSYS_ULOG, NFULNL_MSG_PACKET, NFULA_PAYLOAD

@@ -1,0 +1,33 @@
+"""The packet path of a running proxy."""
+
+from collections.abc import Iterator
+
+from warpproxy.capture import control
+from warpproxy.doctor.finding import Finding, Status
+
+_FIXES = {
+    "overloaded": "--bypass the busiest peers, or spread the traffic over more gateways",
+    "stalled": "restart the proxy",
+}
+
+
+def running(slot: int) -> Iterator[Finding]:
+    status = control.ask(slot, "packets")
+    if status is None:
+        return
+    if status["problem"]:
+        cause, _, fix = status["problem"].rpartition(": ")
+        yield Finding("packets", Status.WARN, f"downloads are not put in order: {cause}", fix)
+    elif status["state"] in _FIXES:
+        detail = f"the packet path is {status['state']}, so packets pass untouched"
+        yield Finding("packets", Status.WARN, detail, _FIXES[status["state"]])
+    else:
+        seen = (f"{name} {totals['packets']}" for name, totals in status["services"].items())
+        yield Finding("packets", Status.OK, f"{status['state']}; packets seen: {', '.join(seen)}")
+    for name, totals in status["services"].items():
+        if name != "downloads" and not totals["packets"]:
+            fix = "route it through the gateway's LAN interface, and check --bypass"
+            yield Finding(name, Status.WARN, "none of its traffic has been seen", fix)
+        if totals["over_limit"]:
+            detail = f"{totals['over_limit']} packets passed untouched, being past a bound"
+            yield Finding(name, Status.WARN, detail, "spread the traffic over more gateways")

@@ -1,0 +1,1 @@
+"""The packet path: order, tunnels in transit, and repair between a pair of gateways."""

@@ -1,0 +1,14 @@
+from enum import IntEnum
+
+class Source(IntEnum):
+    QUEUE = 0
+    SAMPLE = 1
+
+class Output:
+    @property
+    def events(self) -> list[tuple[object, ...]]: ...
+
+class Stage:
+    def __init__(self, output: Output) -> None: ...
+    def feed(self, now_ns: int, packet: bytes, ticket: int = 0, source: Source = ...) -> None: ...
+    def advance(self, now_ns: int) -> int: ...

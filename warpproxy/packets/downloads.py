@@ -1,0 +1,106 @@
+"""Hides reordering from the senders of the data that the proxy's own sockets receive."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from warpproxy.capture import marks
+from warpproxy.diagnosis.units import duration, percent, rate
+from warpproxy.packets._resequencer import MAX_PEERS, Protocol
+from warpproxy.packets._stage import Output
+from warpproxy.packets.ordering import Ordering, PeerOrder
+from warpproxy.packets.queues import Role
+from warpproxy.packets.receivers import Receivers, Reception
+from warpproxy.packets.service import Duty, Report
+from warpproxy.packets.table import AFTER_FIREWALL, IP_KEYWORDS, PacketTable, chain, dynamic_set
+
+#: For how long a peer is watched after one of our ACKs has told it of a gap.
+_WATCH_S = 5
+_IP_HEADER_BYTES = {4: 20, 6: 40}
+#: Less is no download, and a nearer peer is the client.
+_LEAST_RATE_BPS, _LEAST_RTT_US = 100e3, 1000
+_NOTABLE_LOSS_RATIO = 0.001
+_NOTABLE_QUEUE_US = 10_000
+_NOTABLE_UNREAD_BYTES = 64 << 10
+_FAR_PROXY = "One box cannot hide a loss from the sender: a proxy at the sender's site would."
+
+
+class Downloads(Ordering):
+    def __init__(self, table: PacketTable, output: Output, max_hold_ms: float) -> None:
+        super().__init__(table, output, Role.DOWNLOADS, Protocol.TCP, max_hold_ms)
+        self._receivers = Receivers(table.slot)
+
+    def rules(self) -> Iterator[str]:
+        yield from self._choosing()
+        ours = f"mark & 0xffff0000 == {marks.mark(self._table.slot, 0):#x}"
+        leaving, arriving, pure_acks = [], [], []
+        for version, ip in IP_KEYWORDS.items():
+            watched = f"@watched{version}"
+            yield dynamic_set(watched, version, _WATCH_S, 4 * MAX_PEERS)
+            leaving.append(f"update {watched} {{ {ip} daddr }}")
+            arriving += [
+                f"{ip} saddr {peers} meta l4proto 6 socket {ours} goto data"
+                for peers in (watched, f"@leased_downloads{version}")
+            ]
+            # A segment has no data if its length is that of its headers.
+            sizes = (f"{_IP_HEADER_BYTES[version] + 4 * n} . {n << 4:#x}" for n in range(5, 16))
+            pure_acks.append(
+                f"meta nfproto ipv{version} tcp flags & (fin | rst) == 0 "
+                f"meta length . @th,96,8 & 0xf0 {{ {', '.join(sizes)} }} return"
+            )
+        # Our own sender times the pure ACKs, so they never wait, not even for their turn.
+        yield chain("data", [*pure_acks, "goto order_downloads"])
+        yield chain("downloads_in", arriving, f"input priority {AFTER_FIREWALL}")
+        yield chain("gap_reported", leaving)
+        yield chain(
+            "downloads_out",
+            [f"meta {ours} tcp option sack exists oif != lo goto gap_reported"],
+            f"output priority {AFTER_FIREWALL}",
+        )
+
+    def renew(self, duty: Duty) -> None:
+        super().renew(_for_own_flows(duty))
+
+    async def reports(self, duty: Duty) -> list[Report]:
+        receptions = await self._receivers.measure()
+        orders = self._peers()
+        return [
+            explain(str(peer), reception, orders.get(peer, PeerOrder()), _for_own_flows(duty))
+            for peer, reception in sorted(receptions.items(), key=lambda row: -row[1].rate_bps)
+            if reception.rate_bps >= _LEAST_RATE_BPS
+            and max(reception.base_rtt_us, reception.rtt_us // 10) >= _LEAST_RTT_US
+        ]
+
+
+def _for_own_flows(duty: Duty) -> Duty:
+    return Duty.ACTIVE if duty is Duty.DRAINED else duty
+
+
+def explain(peer: str, reception: Reception, order: PeerOrder, duty: Duty) -> Report:
+    start = f"Download at {rate(reception.rate_bps)}"
+    queue_us = reception.rtt_us - reception.base_rtt_us
+    is_lossy = order.resent_ratio >= _NOTABLE_LOSS_RATIO
+    loss = f"{percent(order.resent_ratio)} of segments are sent again"
+    if reception.unread_bytes >= _NOTABLE_UNREAD_BYTES:
+        diagnosis = "slow-receiver"
+        finding = f"{start}: data waits here for the receiver, not for the sender's network."
+        action = "warpproxy cannot speed this up: check the receiving application and its link."
+    elif order.hold_us:
+        diagnosis = "reordering"
+        finding = f"{start}: {order.finding()}{f', and {loss}' if is_lossy else ''}."
+        action = order.action(duty) + (f" {_FAR_PROXY}" if is_lossy else "")
+    elif queue_us > max(_NOTABLE_QUEUE_US, reception.base_rtt_us / 2):
+        diagnosis = "congestion"
+        finding = (
+            f"{start}: the RTT is {duration(queue_us)} above its base of "
+            f"{duration(reception.base_rtt_us)}, so the link is probably full."
+        )
+        action = "The sender sets the rate. A proxy at its site would keep the queue short."
+    elif is_lossy:
+        diagnosis = "loss"
+        finding = f"{start}: {loss} while the RTT stays near its base."
+        action = _FAR_PROXY
+    else:
+        diagnosis = "healthy"
+        finding = f"{start}: in order, with no notable loss or queue."
+        action = "The sender sets the rate."
+    return Report("download", peer, diagnosis, finding, action, asdict(reception) | asdict(order))

@@ -9,6 +9,7 @@ TEST_PACKAGES := \
 	curl \
 	git \
 	iperf3 \
+	kcptun \
 	bpftool
 # Installing these would start a server, so they are only unpacked. The first on offer is enough.
 TEST_UNPACKED := promtool,prometheus

@@ -20,6 +20,7 @@ CONTENDERS = {
         Contender("proxy-bbr", "proxy, BBR", proxy_congestion="bbr"),
         Contender("auto", "proxy, auto", proxy_congestion="auto"),
         Contender("warp", "proxy, warp", proxy_congestion="warp"),
+        Contender("kcptun", "kcptun"),
     )
 }
 DEFAULT_CONTENDERS = ("cubic", "bbr", "proxy-cubic", "proxy-bbr", "warp")

@@ -67,6 +67,9 @@ def summarise(scenario: Scenario, plan: Plan, seen: Seen) -> Figures:
         far_drop_pct=far[0].drop_pct if far else None,
         retransmit_pct=seen.retransmit_pct,
     )
+    if result.goodput_mbps:
+        offered_mbps = sum(map(_offered_bytes, uplinks)) * 8 / scenario.duration_s / 1e6
+        result.overhead_pct = 100 * (offered_mbps / result.goodput_mbps - 1)
     if (scenario.rival or scenario.senders > 1) and result.goodput_mbps:
         result.share = sum(mbps for flow, mbps in flows if not flow.sender) / result.goodput_mbps
     if len(flows) > 1 and not scenario.churn:
@@ -90,6 +93,13 @@ def summarise(scenario: Scenario, plan: Plan, seen: Seen) -> Figures:
     if scenario.light_peers and seen.verdicts:
         result.reads_jitter = _reads_jitter(seen.verdicts, plan.peers, scenario.warmup_s)
     return result
+
+
+def _offered_bytes(bottleneck: Bottleneck) -> float:
+    """Dropped packets count at the mean size of those that passed."""
+    arrived = sum(interval.arrived for interval in bottleneck.series)
+    passed = arrived - sum(interval.dropped for interval in bottleneck.series)
+    return sum(interval.passed_bytes for interval in bottleneck.series) * arrived / max(passed, 1)
 
 
 def _reads_jitter(verdicts: Iterable[tuple[float, str, str]], peers: int, from_s: float) -> float:

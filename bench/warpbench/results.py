@@ -4,7 +4,7 @@ import json
 import os
 import platform
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version as package_version
 from pathlib import Path
@@ -30,6 +30,7 @@ class Figures(Record):
     queue_p95_ms: float
     drop_pct: float
     retransmit_pct: float
+    overhead_pct: float | None = None
     proxy_cpu_pct: float | None = None
     share: float | None = None
     jain: float | None = None
@@ -69,6 +70,7 @@ class PathSample(Record):
     queue_us: float
     jitter_us: float
     capacity_bps: float
+    confidence: float | None = None
 
 
 class Run(Record):
@@ -140,6 +142,13 @@ class Results(Record):
         runs = sorted((run for run in self.runs if run.scenario == scenario), key=lambda r: r.seed)
         groups = {name: [run for run in runs if run.contender == name] for name in CONTENDERS}
         return {name: group for name, group in groups.items() if group}
+
+    @classmethod
+    def load_all(cls, paths: Sequence[Path]) -> Self:
+        results = cls.load(paths[0])
+        for path in paths[1:]:
+            results.absorb(cls.load(path))
+        return results
 
     def absorb(self, later: "Results") -> None:
         """Adds later results, whose runs replace those of the same scenario, contender and seed."""

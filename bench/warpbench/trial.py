@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
 
-from warpbench import figures, plan
+from warpbench import figures, kcptun, plan
 from warpbench.contenders import Contender
 from warpbench.errors import BenchError
 from warpbench.links import Branches, LinkReport
@@ -18,6 +18,7 @@ from warpbench.sampler import Sampler
 from warpbench.scenario import Scenario
 from warpbench.testbed import SERVER_ADDRESS, SITE_ADDRESS, LinkKind, Testbed, peer_address
 from warpbench.traffic import ENDLESS_BYTES, Received, Route, Traffic
+from warpproxy.relay.budget import raise_descriptor_limit
 
 # Each flow has a port of its own, which tells the link its lane and the receiver whose it is.
 # A proxy listens on the port that it forwards to.
@@ -44,6 +45,7 @@ class Trial:
 
 
 def run_trial(trial: Trial, cancelled: Callable[[], bool] = lambda: False) -> Run:
+    raise_descriptor_limit()
     with ExitStack() as resources:
         return _Session(trial, cancelled, resources).run()
 
@@ -72,6 +74,9 @@ class _Session:
         )
         self._link = self._testbed.link
         self._proxies = [resources.enter_context(proxy) for proxy in self._start_proxies()]
+        self._tunnelled = trial.contender.name == "kcptun"
+        if self._tunnelled:
+            kcptun.start(self._testbed, scenario, _FIRST_PORT)
         resources.callback(self._tell_proxies_to_stop)
         has_others = scenario.rival or scenario.against
         self._other_client = self._testbed.add_client() if has_others else self._testbed.client
@@ -177,7 +182,7 @@ class _Session:
                 self._traffic.problems.append(str(error))
 
     def _route(self, port: int) -> Route:
-        forwards = self._proxies and not self._scenario.download
+        forwards = self._tunnelled or (self._proxies and not self._scenario.download)
         address = SITE_ADDRESS if forwards else peer_address(self._flows[port].peer)
         return Route(self._testbed.client, address, port, self._trial.contender.client_algorithm)
 

@@ -4,13 +4,15 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
+from statistics import fmean
 from typing import NamedTuple
 
 from warpbench.linkspec import LinkSpec, QueueInterval
 from warpproxy.congestion.status import Verdict
 
 CONGESTED_PART_OF_RTT = 0.25
+_BANDS_PCT = (0, 55, 65, 75, 85, 95, 100)
 
 
 class Reading(NamedTuple):
@@ -19,6 +21,7 @@ class Reading(NamedTuple):
     time_s: float
     verdict: Verdict
     rtt_ms: float
+    confidence: float | None = None
 
 
 class Observation(NamedTuple):
@@ -28,6 +31,17 @@ class Observation(NamedTuple):
     congested: bool
     verdict: Verdict
     rtt_ms: float
+    confidence: float | None = None
+
+
+class Band(NamedTuple):
+    """The verdicts that were given with a confidence in one range."""
+
+    from_pct: int
+    to_pct: int
+    verdicts: int
+    confidence_pct: float
+    right_pct: float
 
 
 @dataclass(frozen=True)
@@ -79,7 +93,7 @@ def observe(
             reading = min(near, key=lambda reading: abs(reading.time_s - end_s))
             threshold_ms = CONGESTED_PART_OF_RTT * link.base_rtt_ms(interval.start_s)
             congested = interval.queue_mean_ms > threshold_ms
-            observations.append(Observation(end_s, congested, reading.verdict, reading.rtt_ms))
+            observations.append(Observation(end_s, congested, *reading[1:]))
     return observations
 
 
@@ -121,6 +135,19 @@ def score(runs: Iterable[Sequence[Observation]], from_s: float = 0) -> dict[str,
             cells = ((True, True), (True, False), (False, True), (False, False))
             matrices[name] += Confusion(*map(pairs.count, cells))
     return matrices
+
+
+def calibration(observations: Sequence[Observation]) -> Iterator[Band]:
+    """A verdict is right when it names congestion in a congested interval, and only then."""
+    judged = [
+        (100 * seen.confidence, called == seen.congested)
+        for seen, called in zip(observations, _by_verdict(observations), strict=True)
+        if seen.confidence is not None
+    ]
+    for least, most in pairwise(_BANDS_PCT):
+        if band := [each for each in judged if least <= each[0] < most or each[0] == most == 100]:
+            confidences, rights = zip(*band, strict=True)
+            yield Band(least, most, len(band), fmean(confidences), 100 * fmean(rights))
 
 
 def naming_delays_s(observations: Sequence[Observation], least_s: float = 0) -> list[float]:

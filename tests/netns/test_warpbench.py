@@ -9,7 +9,12 @@ from pathlib import Path
 import pytest
 
 from support import require_programs, require_root, run_script, wait_until
+from warpbench import control_cost
+from warpbench.contenders import CONTENDERS
+from warpbench.linkspec import LinkSpec
 from warpbench.proxy_process import installed_script
+from warpbench.scenario import Scenario
+from warpbench.trial import Trial, run_trial
 
 WORKLOADS = """
 [fair]
@@ -102,6 +107,21 @@ def test_a_resumed_bench_runs_only_what_is_missing(tmp_path):
     assert (kept, added["seed"]) == (first, 2)
 
 
+def test_the_controllers_cost_is_measured_on_every_peer():
+    require_root()
+    cost = control_cost.measure(20, duration_s=1, warm_up_s=0.5)
+    assert cost.modelled_paths == 20
+    assert min(cost.cpu_pct, cost.goodput_mbps) > 0
+
+
+def test_kcptun_carries_an_upload_and_shows_its_parity():
+    require_programs("kcptun-client")
+    scenario = Scenario(link=LinkSpec(rate_mbps=10), duration_s=1)
+    run = run_trial(Trial("", scenario, CONTENDERS["kcptun"], 1))
+    assert run.problems == []
+    assert run.figures.overhead_pct > 30
+
+
 def test_check_fails_on_a_missed_target(tmp_path):
     require_root()
     arguments = ["--set", "rate=5,goodput=6", "--minimal", "-s", "1", "-d", "1", "--check"]
@@ -158,6 +178,8 @@ def test_without_privileges_the_demo_runs_and_says_what_it_lacks(tmp_path):
         ("run --set jitter", "KEY=VALUE"),
         ("run -r lte-verizon", "--traces"),
         ("run -r stalls --link netem", "netem cannot do every, stall"),
+        ("run -r low-orbit --link netem", "netem cannot do gap, handover"),
+        ("run -r eight-peers --resume", "needs --output"),
         ("run -r clean -o /proc/results.json", "cannot write"),
         ("run --set link=rtt,rtt=3", "link"),
         ("report /proc/version --timeline nan", "number of seconds"),

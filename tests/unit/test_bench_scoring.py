@@ -8,14 +8,17 @@ import pytest
 from warpbench import verdicts
 from warpbench.contenders import CONTENDERS
 from warpbench.errors import BenchError
-from warpbench.figures import recovery_s
+from warpbench.figures import no_progress_s, recovery_s
 from warpbench.links import Bottleneck, Lag, LinkReport
 from warpbench.linkspec import LinkSpec, QueueInterval
+from warpbench.plan import Visit
 from warpbench.report import summary
+from warpbench.report.markdown import comparison_table, render_markdown
 from warpbench.report.page import render_page
 from warpbench.results import Figures, PathSample, Results, Run, SenderSample
 from warpbench.runner import shuffled
 from warpbench.scenario import Scenario
+from warpbench.sim.fidelity import Pair, errors_table
 from warpbench.stats import jain_index
 from warpbench.targets import check_targets
 from warpbench.trial import Trial
@@ -88,6 +91,68 @@ def test_a_share_has_two_bounds():
     assert checked(run(share=0.8), rival="bbr", share=(0.3, 0.7)) == ["share 0.8 not in 0.3-0.7"]
 
 
+@pytest.mark.parametrize(
+    ("ours", "cubic", "expected"),
+    [
+        (4, None, "drop_pct 4 <= 5"),
+        (6, None, "drop_pct needs cubic"),
+        (6, 1, "drop_pct 6 > 5"),
+        (6, 4, "drop_pct 6 <= 8"),
+        (9, 4, "drop_pct 9 > 8"),
+    ],
+)
+def test_a_baselines_drops_may_raise_the_limit(ours, cubic, expected):
+    runs = [run(drop_pct=ours), *([run("cubic", drop_pct=cubic)] if cubic else [])]
+    assert checked(*runs, drop_pct=5, drop_of_cubic=2) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("ours_s", "cubic_s", "met"), [(2, 1, True), (4, 1, False), (4, 3.5, True), (4, None, False)]
+)
+def test_a_stuck_flow_is_excused_only_if_cubics_are_stuck_too(ours_s, cubic_s, met):
+    runs = run(no_progress_s=ours_s), run("cubic", no_progress_s=cubic_s)
+    assert summary.meets_every_target(results(*runs, no_progress_s=3)) == met
+
+
+def test_a_flow_lacks_progress_only_while_it_is_there():
+    series = [1, 0, 0, 1, *[0] * 20, 1, 0, 0, 0, 0]
+    assert no_progress_s(series, [Visit()]) == 2.1
+    assert no_progress_s(series, [Visit(0, 0.45), Visit(2.35, 9)]) == 0.5
+
+
+def test_a_download_is_held_against_its_own_algorithm():
+    runs = run(goodput=50), run("cubic", goodput=5), run("bbr", goodput=100)
+    assert checked(*runs, download="bbr", of_direct=0.97) == ["of_direct 0.5 < 0.97"]
+
+
+def test_confidence_is_compared_with_how_often_it_is_right():
+    said = [
+        (True, "both", 0.9),
+        (False, "jitter", 0.92),
+        (True, "clear", 0.88),
+        (False, "clear", 1),
+    ]
+    seen = [verdicts.Observation(0, truth, word, 40, sure) for truth, word, sure in said]
+    nineties, certain = verdicts.calibration(seen)
+    assert nineties == pytest.approx((85, 95, 3, 90, 200 / 3))
+    assert certain == (95, 100, 1, 100, 100)
+
+
+def test_markdown_sets_the_contenders_side_by_side():
+    runs = run(goodput=80, drop_pct=2), run(seed=2, goodput=90), run("bbr", queue_p95_ms=30)
+    lines = render_markdown(comparison_table(results(*runs, goodput=86))).splitlines()
+    assert lines[-1] == (
+        "| row | missed: goodput 85 \\< 86 | 85.0 | 80.0-90.0 | 0.0 | 1.00 | 90.0 | 30.0 | 0.00 |"
+    )
+    assert len({line.count("|") for line in lines[2:]}) == 1
+
+
+def test_the_simulators_error_has_a_sign_and_a_size():
+    pairs = [Pair(run(goodput=100), run(goodput=mbps).figures) for mbps in (90, 98, 105)]
+    [(cells, _)] = errors_table(pairs).rows
+    assert cells[:5] == ["proxy, warp", "3", "-2.0", "5.0", "10.0"]
+
+
 def test_only_valid_and_complete_evidence_passes():
     assert summary.meets_every_target(results(run(), goodput=90))
     assert not summary.meets_every_target(results(run(late_pct=2), goodput=90))
@@ -137,8 +202,9 @@ def test_repeats_are_shuffled_by_their_seed():
     trials = [Trial("", Scenario(), each, seed) for seed in (1, 2) for each in CONTENDERS.values()]
     order = [trial.contender.name for trial in shuffled(trials)]
     assert order == [trial.contender.name for trial in shuffled(trials)]
-    assert order[:6] != order[6:]
-    assert sorted(order[:6]) == sorted(order[6:]) == sorted(CONTENDERS)
+    first, second = order[: len(CONTENDERS)], order[len(CONTENDERS) :]
+    assert first != second
+    assert sorted(first) == sorted(second) == sorted(CONTENDERS)
 
 
 def test_results_come_back_as_saved_and_later_runs_replace_earlier(tmp_path):

@@ -29,6 +29,11 @@ def test_the_scorecard_keeps_its_rows_and_defaults():
     assert (clean.duration_s, clean.goodput, clean.queue_p95_ms) == (20, 92, 10)
 
 
+def test_seconds_is_another_name_for_the_duration():
+    assert parse_scenarios("[a]\nseconds = 7", "file")["a"] == Scenario().changed({"seconds": "7"})
+    assert load_scenarios("scorecard")["geostationary"].duration_s == 40
+
+
 def test_a_file_saved_on_windows_works(tmp_path):
     path = tmp_path / "links.toml"
     path.write_bytes(b"\xef\xbb\xbf[mine]\r\nlink = { rtt = 5, trace = 'a.up' }\r\n")
@@ -53,6 +58,15 @@ def test_a_file_saved_on_windows_works(tmp_path):
         ("[a]\nlink = { rate2 = 30 }", "rate2 and period"),
         ("[a]\nshare = [0.3, 0.7]", "share needs"),
         ("[a]\nsenders = 2\nsecond_delay_line = { rate = 5 }", "takes only rtt"),
+        ("[a]\nlink = { burst = 5 }", "burst needs loss"),
+        ("[a]\nlink = { gap = 80 }", "longer handover"),
+        ("[a]\nlink = { cross = 5 }", "cross and cross_ms"),
+        ("[a]\nseconds = 5\nduration_s = 6", "keep one"),
+        ("[a]\nrivals = 8", "rivals needs rival"),
+        ("[a]\nof_direct = 1", "needs download"),
+        ("[a]\npeer_rtts = [1, 2]", "more RTTs"),
+        ("[a]\npeers = 2\nfar_link = { rtt = 5 }", "takes only rate"),
+        ("[a]\nmtu = 9000\nlink = { police = 5 }", "one packet of this mtu"),
         ("[a]\nrecovery_s = 2", "outage"),
         ("[a]\nsenders = 16\nflows = 128", "at most 512"),
     ],
@@ -97,4 +111,16 @@ def test_random_links_are_log_uniform_and_repeatable():
     assert sum(link.rate_mbps < 31.6 for link in links) == pytest.approx(200, abs=30)
     assert sum(link.rtt_ms < 24.5 for link in links) == pytest.approx(200, abs=30)
     assert [scenario.link for scenario in random_scenarios(20).values()] == links[:20]
+    features = {
+        "burst",
+        "tail",
+        "cross",
+        "handover",
+        "codel",
+        "slot",
+        "ack_loss",
+        "ack_rate",
+        "walk",
+    }
+    assert all(30 < sum(key in link.options() for link in links) < 90 for key in features)
     assert random_scenarios(1, seed=2)["random-2-1"].link != links[0]

@@ -11,6 +11,8 @@ COMMANDS = {
     "run": "warpbench.cli.run",
     "report": "warpbench.cli.report",
     "simulate": "warpbench.sim.cli",
+    "fidelity": "warpbench.sim.fidelity",
+    "control-cost": "warpbench.control_cost",
     "relay": "warpbench.relaybench.cli",
     "soak": "warpbench.relaybench.soak",
     "training": "warpbench.training.cli",

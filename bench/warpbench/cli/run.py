@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from warpbench import kcptun
 from warpbench.cli.measure import default_output, link_option, measure
 from warpbench.cli.words import parse_contenders, parse_pairs, parse_seeds, split_words
 from warpbench.contenders import CONTENDERS, JUDGED
@@ -42,7 +43,7 @@ _EMULATOR_ONLY = ("second_delay_line", "second_link", "far_link", "peer_rtts")
     "contenders",
     multiple=True,
     metavar="NAME,...",
-    help=f"Of {', '.join(CONTENDERS)}. Default: all but auto.",
+    help=f"Of {', '.join(CONTENDERS)}. Default: all but auto and kcptun.",
 )
 @click.option(
     "--minimal", is_flag=True, help="Only warp, and the baselines that a scenario's targets name."
@@ -151,7 +152,7 @@ def command(
 ) -> None:
     """Run scenarios and hold them against their targets.
 
-    SOURCE is a TOML file or a bundled set: scorecard (the default), workloads or netem.
+    SOURCE is a TOML file or a bundled set: scorecard (the default), workloads, transfers or netem.
     """
     if minimal and contenders:
         raise click.UsageError("Give --minimal or --contender, not both.")
@@ -175,7 +176,17 @@ def command(
         for seed in parse_seeds(seeds)
         for name, scenario in results.scenarios.items()
         for contender in ([JUDGED, *sorted(baselines(scenario))] if minimal else chosen)
+        if contender != "kcptun" or kcptun.carries(scenario)
     )
+    if "kcptun" in chosen:
+        kcptun.check_installed()
+        results.notes += [
+            f"Skipped kcptun on {name}: its tunnel carries one upload here."
+            for name, scenario in results.scenarios.items()
+            if not kcptun.carries(scenario)
+        ]
+    if not trials:
+        raise BenchError(f"nothing to run. {results.notes[-1]}")
     if resume and output and output.exists():
         earlier = Results.load(output)
         earlier.runs = [run for run in earlier.runs if not run.problems]

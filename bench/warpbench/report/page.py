@@ -31,7 +31,7 @@ def render_page(results: Results) -> str:
         _titled(summary.targets_table(results)),
         _titled(summary.worst_table(results)),
         *(_section(results, name) for name in results.scenarios if results.runs_of(name)),
-        _titled(summary.verdicts_table(results)),
+        *map(_titled, summary.verdict_tables(results)),
     ]
     style = Path(__file__).with_name("page.css").read_text("utf-8")
     return (

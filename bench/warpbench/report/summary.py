@@ -17,12 +17,13 @@ from warpbench.targets import check_targets, median_ratio, of_better_baseline
 Tone = Literal["plain", "strong", "good", "bad"]
 
 # Figure: heading and format.
-_COLUMNS = {
+COLUMNS = {
     "goodput_mbps": ("Mbit/s", ".1f"),
     "queue_p50_ms": ("queue p50 ms", ".1f"),
     "queue_p95_ms": ("queue p95 ms", ".1f"),
     "drop_pct": ("drops %", ".2f"),
     "retransmit_pct": ("resent %", ".1f"),
+    "overhead_pct": ("overhead %", ".0f"),
     "proxy_cpu_pct": ("CPU %", ".0f"),
     "share": ("share", ".2f"),
     "jain": ("Jain", ".2f"),
@@ -50,11 +51,13 @@ class Summary:
 
 def figures_table(results: Results, names: Sequence[str]) -> Summary:
     runs = [run for run in results.runs if run.scenario in names]
-    columns = [key for key in _COLUMNS if any(getattr(r.figures, key) is not None for r in runs)]
+    columns = [key for key in COLUMNS if any(getattr(r.figures, key) is not None for r in runs)]
+    if not any(run.contender == "kcptun" for run in runs):
+        columns = [key for key in columns if key != "overhead_pct"]  # resent % tells it for TCP
     seeds = len({run.seed for run in runs})
     table = Summary(
         f"Medians of {seeds} seeds" if seeds > 1 else "Figures",
-        ["scenario", "contender", *(_COLUMNS[key][0] for key in columns)],
+        ["scenario", "contender", *(COLUMNS[key][0] for key in columns)],
         text_columns=2,
     )
     table.headings += ["worst Mbit/s"] if seeds > 1 else []
@@ -64,7 +67,7 @@ def figures_table(results: Results, names: Sequence[str]) -> Summary:
             cells = ["" if index else name, contender_label(group[0]) + flag]
             for key in columns:
                 value = median_figure(group, key)
-                cells.append("" if value is None else format(value, _COLUMNS[key][1]))
+                cells.append("" if value is None else format(value, COLUMNS[key][1]))
             if seeds > 1:
                 cells.append(f"{min(run.figures.goodput_mbps for run in group):.1f}")
             table.rows.append((cells, "strong" if contender in OURS else "plain"))
@@ -155,13 +158,7 @@ def verdicts_table(results: Results) -> Summary:
         text_columns=2,
     )
     table.headings += ["right % congested", "right % uncongested"]
-    groups: dict[str, list[list[verdicts.Observation]]] = {"alone": [], "shared": []}
-    for run in results.runs:
-        scenario = results.scenarios[run.scenario]
-        if run.contender == JUDGED and not scenario.second_link:
-            shared = scenario.rival or scenario.senders > 1 or scenario.link.cross_mbps
-            groups["shared" if shared else "alone"].append(_observations(run, scenario))
-    for traffic, runs in groups.items():
+    for traffic, runs in _observed(results).items():
         for name, matrix in verdicts.score(runs).items() if any(runs) else ():
             counts = (matrix.hits, matrix.misses, matrix.false_alarms, matrix.correct_rejections)
             parts = (matrix.right_when_congested_pct, matrix.right_when_uncongested_pct)
@@ -170,9 +167,43 @@ def verdicts_table(results: Results) -> Summary:
     return table
 
 
+def calibration_table(results: Results) -> Summary:
+    table = Summary(
+        "Confidence against the truth: is there a queue, as the verdict says?",
+        ["traffic", "confidence %", "verdicts", "mean confidence %", "right %"],
+        text_columns=2,
+    )
+    for traffic, runs in _observed(results).items():
+        for band in verdicts.calibration([seen for run in runs for seen in run]):
+            cells = [traffic, f"{band.from_pct}-{band.to_pct}", str(band.verdicts)]
+            cells += [f"{band.confidence_pct:.1f}", f"{band.right_pct:.1f}"]
+            table.rows.append((cells, "plain"))
+    return table
+
+
+def verdict_tables(results: Results) -> list[Summary]:
+    return [verdicts_table(results), calibration_table(results)]
+
+
+def _observed(results: Results) -> dict[str, list[list[verdicts.Observation]]]:
+    """Each judged run's observations, by whether others used its link."""
+    groups: dict[str, list[list[verdicts.Observation]]] = {"alone": [], "shared": []}
+    for run in results.runs:
+        scenario = results.scenarios[run.scenario]
+        if run.contender == JUDGED and not scenario.second_link and not scenario.download:
+            shared = (
+                scenario.rival
+                or scenario.senders > 1
+                or scenario.link.cross_mbps
+                or scenario.against
+            )
+            groups["shared" if shared else "alone"].append(_observations(run, scenario))
+    return groups
+
+
 def _observations(run: Run, scenario: Scenario) -> list[verdicts.Observation]:
     readings = [
-        verdicts.Reading(path.time_s, path.verdict, path.rtt_us / 1000)
+        verdicts.Reading(path.time_s, path.verdict, path.rtt_us / 1000, path.confidence)
         for path in run.paths
         if path.proxy == 0
     ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import click
 from rich.progress import track
@@ -16,6 +16,7 @@ from warpbench.results import check_writable
 from warpbench.scenario import Scenario, Stock
 from warpbench.sim import naming
 from warpbench.sim.runs import simulated_run
+from warpbench.sim.trial import Algorithm
 from warpbench.targets import baselines
 
 Step = TypeVar("Step")
@@ -69,7 +70,7 @@ def command(
 ) -> None:
     """Play scenarios in the simulator, without a kernel or root.
 
-    SOURCE is a TOML file or a bundled set: scorecard (the default), workloads or netem.
+    SOURCE is a TOML file or a bundled set: scorecard (the default), workloads, transfers or netem.
     """
     chosen_seeds = parse_seeds(seeds)
     results = run.begin_results(link_kind="simulator", **choice)
@@ -97,7 +98,8 @@ def command(
     console = new_console()
     print_results(console, results)
     if verdicts:
-        print_table(console, summary.verdicts_table(results))
+        for table in summary.verdict_tables(results):
+            print_table(console, table)
         delays_s: dict[str, list[float]] = {}
         for name, scenario, algorithm, seed in _with_progress(trials):
             if algorithm == "warp" and not scenario.second_link:
@@ -111,7 +113,7 @@ def command(
         raise BenchError("not every target is met")
 
 
-def _algorithms(scenario: Scenario, all_baselines: bool) -> list[Literal["warp"] | Stock]:
+def _algorithms(scenario: Scenario, all_baselines: bool) -> list[Algorithm]:
     if scenario.download:
         return [scenario.download]
     return ["warp", *(name for name in _RIVALS if all_baselines or name in baselines(scenario))]

@@ -1,19 +1,18 @@
 """Simulated trials in the form of measured ones, so that one report serves both."""
 
 from dataclasses import asdict
-from typing import Literal
 
 from warpbench.figures import recovery_s
 from warpbench.links.link import LinkReport
 from warpbench.results import PathSample, Run, SenderSample
-from warpbench.scenario import Scenario, Stock
-from warpbench.sim.trial import simulate
+from warpbench.scenario import Scenario
+from warpbench.sim.trial import Algorithm, simulate
 
 
 def simulated_run(
     name: str,
     scenario: Scenario,
-    algorithm: Literal["warp"] | Stock,
+    algorithm: Algorithm,
     seed: int,
     forced_verdict: str | None = None,
 ) -> Run:

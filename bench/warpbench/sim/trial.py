@@ -23,6 +23,8 @@ _STAGGER_PER_FLOW_S = 0.0003
 # What is in flight when an application keeps Linux's default 4 MB of send buffer full.
 _STOCK_WINDOW_BYTES = 3 << 20
 
+Algorithm = Literal["warp"] | Stock
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -43,7 +45,7 @@ class Outcome:
 
 def simulate(
     scenario: Scenario,
-    algorithm: Literal["warp"] | Stock = "warp",
+    algorithm: Algorithm = "warp",
     seed: int = 1,
     *,
     forced_verdict: str | None = None,
@@ -58,7 +60,7 @@ class Play:
     def __init__(
         self,
         scenario: Scenario,
-        algorithm: Literal["warp"] | Stock = "warp",
+        algorithm: Algorithm = "warp",
         seed: int = 1,
         forced_verdict: str | None = None,
         interval_s: float = 0.1,
@@ -182,7 +184,8 @@ class Play:
             verdicts=self._verdicts,
         )
         readings = [
-            Reading(time_s, path.verdict, path.rtt_us / 1000) for time_s, path in self._statuses
+            Reading(time_s, path.verdict, path.rtt_us / 1000, path.confidence)
+            for time_s, path in self._statuses
         ]
         return Outcome(
             self._seed,

@@ -1,6 +1,6 @@
 import json
 
-from support import require_programs, run_script
+from support import require_programs, require_root, run_script
 from warpbench.relaybench.results import ROWS, RelayResults, judge
 from warpbench.relaybench.soak import Sample, leaks
 from warpbench.results import Machine
@@ -17,6 +17,16 @@ def test_the_timed_workloads_measure_something(tmp_path):
     assert figures.pop("connections_failed") == [0]
     assert len(figures) == 6
     assert all(value > 0 for (value,) in figures.values())
+
+
+def test_a_gateway_is_measured_by_what_it_captures(tmp_path):
+    require_root()
+    output = tmp_path / "relay.json"
+    options = ["--relay=gateway", "--rounds=1", "-d0.2", "-o", output]
+    done = run_script("warpbench", "relay", "-wconnect-time", *options)
+    assert done.returncode == 0, done.stderr
+    figures = json.loads(output.read_text())["samples"]["gateway"]
+    assert 0 < figures["connect_captured_pct"][0] <= 100
 
 
 def test_a_short_soak():

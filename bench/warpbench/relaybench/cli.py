@@ -13,7 +13,7 @@ from warpbench.cli.measure import default_output
 from warpbench.errors import BenchError
 from warpbench.namespaces import isolate_process
 from warpbench.relaybench import relays, staleness, workloads
-from warpbench.relaybench.relays import OURS, PEERS, Options, Rig
+from warpbench.relaybench.relays import DIRECT, GATEWAY, OURS, PEERS, Options, Rig
 from warpbench.relaybench.results import ROWS, RelayResults, judge, summarise
 from warpbench.relaybench.workloads import Figures
 from warpbench.report.terminal import new_console, print_table
@@ -26,7 +26,7 @@ _TIMED: dict[str, Callable[[Rig, float], Figures]] = {
     "round-trip": workloads.round_trip,
     "connections": workloads.connections,
 }
-_WORKLOADS = [*_TIMED, "idle", "staleness", "paths", "start"]
+_WORKLOADS = [*_TIMED, "connect-time", "idle", "staleness", "paths", "start"]
 _NEEDED_DESCRIPTORS = 19_000
 
 congestion_option = click.option(
@@ -51,7 +51,7 @@ congestion_option = click.option(
     "--relay",
     "names",
     multiple=True,
-    type=click.Choice([OURS, *PEERS], case_sensitive=False),
+    type=click.Choice([OURS, GATEWAY, *PEERS], case_sensitive=False),
     help="Repeatable. Default: all.",
 )
 @click.option("--rounds", type=click.IntRange(1, 1000), default=7, show_default=True)
@@ -98,13 +98,13 @@ def command(
     check: bool,
 ) -> None:
     """Measure what the relay costs on a plain veth link, beside HAProxy and nginx."""
-    names = list(dict.fromkeys(names or [OURS, *PEERS]))
+    names = list(dict.fromkeys(names or [OURS, GATEWAY, *PEERS]))
     if raise_descriptor_limit() < _NEEDED_DESCRIPTORS:
         raise BenchError(f"this needs {_NEEDED_DESCRIPTORS} descriptors: raise `ulimit -Hn`")
     results = RelayResults(
         command=sys.argv[1:],
         machine=Machine.this(),
-        versions={name: relays.version_of(name) for name in names if name != OURS},
+        versions={name: relays.version_of(name) for name in names if name in PEERS},
         samples={name: {} for name in names},
     )
     output = output or default_output("relay")
@@ -137,13 +137,20 @@ def _measure(
             for _ in range(rounds):
                 for name in chance.sample(names, len(names)):
                     yield name, workload(rigs[name], duration_s)
+    if "connect-time" in chosen and GATEWAY in names:
+        with relays.running(GATEWAY, options) as gateway, relays.running(DIRECT, options) as direct:
+            half_rate = workloads.connections(gateway, duration_s)["connections_per_s"] / 2
+            if not half_rate:
+                raise BenchError("the gateway captured no connection")
+            for _ in range(rounds):
+                yield GATEWAY, workloads.added_connect_time(gateway, direct, half_rate, duration_s)
     if "idle" in chosen:
-        for name in names:
+        for name in (name for name in names if name != GATEWAY):
             for flows in (900, 9000):
                 yield name, workloads.idle(name, options, flows)
-    if "staleness" in chosen and OURS in names:
+    if "staleness" in chosen and GATEWAY in names:
         for rate_mbps in staleness.RATES_MBPS:
-            yield OURS, staleness.beside_direct(options, rate_mbps, 6 * duration_s)
+            yield GATEWAY, staleness.beside_direct(options, rate_mbps, 6 * duration_s)
     if "paths" in chosen and OURS in names:
         yield OURS, workloads.paths(options, 1000, 8 * duration_s)
     if "start" in chosen and OURS in names:

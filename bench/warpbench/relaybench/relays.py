@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from warpbench.errors import BenchError
@@ -22,6 +22,10 @@ FORWARD = f"{FRONT[0]}:{FRONT[1]}={BACK[0]}:{BACK[1]}"
 #: What a limit of 20,000 descriptors allows, with some to spare.
 MAX_FLOWS = 9100
 OURS = "warpproxy"
+#: warpproxy again, capturing where the others forward a port.
+GATEWAY = "gateway"
+#: A router, and no relay.
+DIRECT = "direct"
 PEERS = ("haproxy", "nginx")
 
 _HAPROXY = """\
@@ -79,11 +83,21 @@ class Rig:
     listener: socket.socket
     pid: int
     ready_after_s: float
+    #: What the client dials.
+    address: tuple[str, int] = FRONT
+    gateway: ProxyProcess | None = None
 
     def connect(self) -> tuple[socket.socket, socket.socket]:
         with self.client.entered():
-            client = socket.create_connection(FRONT, 10)
+            client = socket.create_connection(self.address, 10)
         return client, self.listener.accept()[0]
+
+    def captured_count(self) -> int:
+        """A gateway lets connections past its capacity go direct, and those must not count."""
+        assert self.gateway
+        lines = self.gateway.get("/metrics")[1].splitlines()
+        samples = dict(line.rsplit(" ", 1) for line in lines)
+        return int(float(samples["warpproxy_flows_opened_total"]))
 
 
 def version_of(name: str) -> str:
@@ -109,7 +123,10 @@ def running(name: str, options: Options) -> Iterator[Rig]:
             host.wait_for_devices()
         # CUBIC does not pace, which makes it the cheapest stock algorithm on this link.
         routes = [(client, "10.210.0.0/24 dev eth0"), (server, "10.211.0.0/24 dev eth0")]
-        if name != OURS:
+        if name in (GATEWAY, DIRECT):
+            site.sysctl({"net.ipv4.ip_forward": 1})
+            routes += [(client, f"default via {FRONT[0]}"), (server, "default via 10.211.0.1")]
+        if name in PEERS:
             routes += [(site, "10.210.0.0/24 dev lan0"), (site, "10.211.0.0/24 dev wan0")]
         for host, route in routes:
             host.ip(f"route replace {route} congctl cubic")
@@ -118,13 +135,17 @@ def running(name: str, options: Options) -> Iterator[Rig]:
         listener.settimeout(10)
 
         started_s = time.monotonic()
-        if name == OURS:
-            proxy = stack.enter_context(options.start_proxy(site, "--forward", FORWARD))
-            proxy.wait_ready()
-            pid = proxy.process.pid
-        else:
+        if name == DIRECT:
+            yield Rig(client, listener, os.getpid(), 0, BACK)
+        elif name in PEERS:
             pid = _start_peer(name, site, directory, options)
-        yield Rig(client, listener, pid, time.monotonic() - started_s)
+            yield Rig(client, listener, pid, time.monotonic() - started_s)
+        else:
+            front_end = ("--forward", FORWARD) if name == OURS else ("--gateway", "lan0")
+            proxy = stack.enter_context(options.start_proxy(site, *front_end))
+            proxy.wait_ready()
+            rig = Rig(client, listener, proxy.process.pid, time.monotonic() - started_s)
+            yield rig if name == OURS else replace(rig, address=BACK, gateway=proxy)
 
 
 def _start_peer(name: str, site: Namespace, directory: Path, options: Options) -> int:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from warpbench.relaybench.relays import OURS, PEERS
+from warpbench.relaybench.relays import GATEWAY, OURS, PEERS
 from warpbench.relaybench.staleness import RATES_MBPS
 from warpbench.report.summary import Summary, Tone
 from warpbench.results import Machine
@@ -38,19 +38,28 @@ class Row(NamedTuple):
     #: The requirement is a multiple of the best of these. With none it is absolute.
     against: tuple[str, ...] = ()
     more_is_better: bool = False
+    #: Whose figure is judged.
+    subject: str = OURS
 
 
 _HAPROXY = ("haproxy",)
 ROWS = (
-    Row("bulk_1_gbps", "1 flow, Gbit/s", 0.95, _HAPROXY, more_is_better=True),
-    Row("bulk_64_gbps", "64 flows, Gbit/s", 0.95, _HAPROXY, more_is_better=True),
+    Row("bulk_1_gbps", "1 flow, Gbit/s", 1, _HAPROXY, more_is_better=True),
+    Row("bulk_1_gbps", "  captured", 1, _HAPROXY, more_is_better=True, subject=GATEWAY),
+    Row("bulk_64_gbps", "64 flows, Gbit/s", 1, _HAPROXY, more_is_better=True),
+    Row("bulk_64_gbps", "  captured", 1, _HAPROXY, more_is_better=True, subject=GATEWAY),
     Row("bulk_1_cpu_s_per_gb", "1 flow, CPU s/GB", 1.1, _HAPROXY),
     Row("bulk_64_cpu_s_per_gb", "64 flows, CPU s/GB", 1.1, _HAPROXY),
     Row("round_trip_p50_us", "round trip p50, us", 1.1, PEERS),
-    Row("round_trip_p99_us", "round trip p99, us", 1.1, PEERS),
+    Row("round_trip_p99_us", "round trip p99, us", 1, PEERS),
     Row("connections_per_s", "connections/s", 0.7, _HAPROXY, more_is_better=True),
+    Row("connections_per_s", "  captured", 0.7, _HAPROXY, more_is_better=True, subject=GATEWAY),
     Row("connection_cpu_us", "CPU us per connection"),
     Row("connections_failed", "connections failed", 0),
+    Row("connections_failed", "  captured", 0, subject=GATEWAY),
+    Row("connect_added_p50_us", "half rate: added connect p50, us", subject=GATEWAY),
+    Row("connect_added_p99_us", "half rate: added connect p99, us", 1000, subject=GATEWAY),
+    Row("connect_captured_pct", "half rate: % captured", 99, more_is_better=True, subject=GATEWAY),
     Row("idle_900_bytes_per_flow", "900 idle: bytes each"),
     Row("idle_900_open_cpu_us_per_flow", "900 idle: CPU us to open each"),
     Row("idle_9000_bytes_per_flow", "9,000 idle: bytes each", 4096),
@@ -58,7 +67,7 @@ ROWS = (
     Row("idle_9000_descriptors_per_flow", "9,000 idle: descriptors each", 2),
     Row("idle_9000_cpu_pct", "9,000 idle: % of a core", 2),
     *(
-        Row(f"age_{rate}_{key}", f"{rate} Mbit/s: {label}", required, more_is_better=more)
+        Row(f"age_{rate}_{key}", f"{rate} Mbit/s: {label}", required, (), more, GATEWAY)
         for rate in RATES_MBPS
         for key, label, required, more in (
             ("direct_ms", "age of data sent direct, ms", None, False),
@@ -76,7 +85,7 @@ ROWS = (
 
 def judge(results: RelayResults, row: Row) -> tuple[float, bool] | None:
     """Our figure, as a ratio if the row has peers, and whether it passes. None if unknown."""
-    ours = results.median(OURS, row.key)
+    ours = results.median(row.subject, row.key)
     if ours is None or row.required is None:
         return None
     if row.against:
@@ -91,7 +100,9 @@ def summarise(results: RelayResults) -> Summary:
     table = Summary("Medians", ["measure", *results.samples, "ratio", "required", "met"], 1)
     for row in ROWS:
         medians = [results.median(relay, row.key) for relay in results.samples]
-        if all(value is None for value in medians):
+        if all(value is None for value in medians) or (
+            row.subject == GATEWAY and GATEWAY not in results.samples
+        ):
             continue
         cells = [row.label, *map(_number, medians), "", "", ""]
         tone: Tone = "plain"

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from warpbench.errors import BenchError
 from warpbench.linkspec import LinkSpec
 from warpbench.relaybench import _load, relays, usage
+from warpbench.relaybench.connects import time_connects
 from warpbench.relaybench.relays import Options, Rig
 from warpbench.stats import quantile
 from warpbench.testbed import CLIENT_ADDRESS, SERVER_ADDRESS, SITE_ADDRESS, Testbed
@@ -70,8 +71,11 @@ def stream(
 
 
 def bulk(rig: Rig, duration_s: float, flows: int) -> Figures:
+    captured_before = rig.captured_count() if rig.gateway else 0
     with _flows(flows, rig.connect) as pairs:
         received, used_s = stream(pairs, WARM_UP_S, duration_s, lambda: usage.cpu_s(rig.pid))
+    if rig.gateway and rig.captured_count() - captured_before < flows:
+        raise BenchError("the gateway let some bulk flows go direct")
     return {
         f"bulk_{flows}_gbps": received * 8 / duration_s / 1e9,
         f"bulk_{flows}_cpu_s_per_gb": used_s / (received / 1e9),
@@ -99,24 +103,46 @@ def round_trip(rig: Rig, duration_s: float) -> Figures:
     }
 
 
-def connections(rig: Rig, duration_s: float) -> Figures:
-    front = sockaddr.pack(Address(*relays.FRONT))
+@contextmanager
+def _answering(rig: Rig) -> Iterator[None]:
     stop_fd = os.eventfd(0)
     with ThreadPoolExecutor(1) as pool, rig.client.entered():
         answering = pool.submit(_load.answer, rig.listener.fileno(), stop_fd)
         try:
-            _load.churn(front, CONCURRENT_CONNECTIONS, _after(WARM_UP_S))
-            before_s = usage.cpu_s(rig.pid)
-            completed, failed = _load.churn(front, CONCURRENT_CONNECTIONS, _after(duration_s))
-            used_s = usage.cpu_s(rig.pid) - before_s
+            yield
         finally:
             os.eventfd_write(stop_fd, 1)
             answering.result()
             os.close(stop_fd)
+
+
+def connections(rig: Rig, duration_s: float) -> Figures:
+    front = sockaddr.pack(Address(*rig.address))
+    with _answering(rig):
+        _load.churn(front, CONCURRENT_CONNECTIONS, _after(WARM_UP_S))
+        captured_before = rig.captured_count() if rig.gateway else 0
+        before_s = usage.cpu_s(rig.pid)
+        completed, failed = _load.churn(front, CONCURRENT_CONNECTIONS, _after(duration_s))
+        used_s = usage.cpu_s(rig.pid) - before_s
+    if rig.gateway:
+        completed = min(completed, rig.captured_count() - captured_before)
     return {
         "connections_per_s": completed / duration_s,
         "connections_failed": failed,
         "connection_cpu_us": used_s * 1e6 / max(completed, 1),
+    }
+
+
+def added_connect_time(gateway: Rig, direct: Rig, per_s: float, duration_s: float) -> Figures:
+    with _answering(direct):
+        direct_s = time_connects(direct.address, per_s, duration_s)
+    captured_before = gateway.captured_count()
+    with _answering(gateway):
+        held_s = time_connects(gateway.address, per_s, duration_s)
+    return {
+        "connect_added_p50_us": (quantile(held_s, 0.5) - quantile(direct_s, 0.5)) * 1e6,
+        "connect_added_p99_us": (quantile(held_s, 0.99) - quantile(direct_s, 0.99)) * 1e6,
+        "connect_captured_pct": 100 * (gateway.captured_count() - captured_before) / len(held_s),
     }
 
 

@@ -21,6 +21,9 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH):/usr/sbin:/sbin:$(CURDIR)/.tools/bin
 export PATH := $(PATH):$(UNPACKED)/usr/sbin:$(UNPACKED)/usr/bin:$(UNPACKED)/sbin:$(UNPACKED)/bin
 export LD_LIBRARY_PATH := $(UNPACKED)/usr/lib/$(MULTIARCH):$(UNPACKED)/lib/$(MULTIARCH)$(if $(LD_LIBRARY_PATH),:$(LD_LIBRARY_PATH))
 
+# Compiled modules whose .pyi is held against the module itself.
+STUB_CHECKED := $(wildcard ext/warpproxy/relay/*.pyx ext/warpbench/relaybench/*.pyx)
+
 .PHONY: demo test test-guest test-fleet sanitize lint clean
 
 demo:
@@ -55,6 +58,8 @@ lint:
 	.venv/bin/ruff format --check .
 	.venv/bin/cython-lint $$(find ext -name '*.pyx' -o -name '*.pxd')
 	.venv/bin/mypy
+	.venv/bin/stubtest --mypy-config-file pyproject.toml --ignore-disjoint-bases \
+		--allowlist ext/stubtest-allowlist.txt $(subst /,.,$(STUB_CHECKED:ext/%.pyx=%))
 	.venv/bin/lint-imports
 
 clean:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import random
 import socket
 import struct
 import time
@@ -47,9 +48,9 @@ class Flow(NamedTuple):
 
 
 class Rig:
-    def __init__(self, stack, **settings):
+    def __init__(self, stack, workers=1, **settings):
         self.stack = stack
-        self.relay = Relay(RelayConfig(workers=1, **settings), b"cubic")
+        self.relay = Relay(RelayConfig(workers=workers, **settings), b"cubic")
         stack.callback(self.relay.close)
 
     def pair(self, listening_host, address, dialling_host, receive_bytes=None):
@@ -250,6 +251,30 @@ def test_a_pipe_never_carries_one_flows_bytes_to_another(new_rig, own_namespace)
         assert (after.pipe_shortages == before.pipe_shortages) == spliced
         reset(stalled.server)
         wait_until(lambda: rig.relay.stats().flows_ended["reset"] == 1)
+
+
+@pytest.mark.parametrize("splice", [True, False])
+def test_flows_lose_nothing_as_they_move_between_workers(new_rig, own_namespace, splice):
+    rig = new_rig(workers=3, splice=splice)
+    flows = [rig.local_flow(own_namespace) for _ in range(7)]
+    ids = [flow.id for flow in rig.relay.flows()]
+    ends = [end for flow in flows[1:] for end in (flow.client, flow.server)]
+    chance = random.Random(1)
+    while rig.relay.stats().flows_moved < 50:
+        reads = [in_background(read_exactly, end, 1 << 20) for end in ends]
+        for end in ends:
+            in_background(end.sendall, BULK[: 1 << 20])
+        while not all(read.done() for read in reads):
+            rig.relay._engine.move_busy_flows(*chance.sample(range(3), 2), chance.choice([1, 2]))
+            time.sleep(0.001)
+        assert all(read.result() == BULK[: 1 << 20] for read in reads)
+    assert [rig.relay.flows(after_id, 1)[0].id for after_id in [0, *ids[:-1]]] == ids
+    for flow in flows:
+        flow.client.shutdown(socket.SHUT_WR)
+        assert read_to_end(flow.server) == (b"", "end")
+        flow.server.shutdown(socket.SHUT_WR)
+    wait_until(lambda: rig.relay.stats().flows_ended["closed"] == len(flows))
+    assert rig.relay.stats().buffer_bytes == rig.relay.flow_count == 0
 
 
 def test_the_lowest_cgroup_limit_counts(tmp_path):

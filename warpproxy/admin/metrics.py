@@ -80,6 +80,7 @@ class _ProxyCollector(Collector):
         yield _counter(
             "pipe_shortages", "Times that data was copied for want of a pipe.", stats.pipe_shortages
         )
+        yield _counter("flows_moved", "Busy flows moved between workers.", stats.flows_moved)
         yield _gauge("workers", "Relay threads.", stats.workers)
 
 

@@ -1,4 +1,4 @@
-from typing import TypedDict, type_check_only
+from typing import Self, TypedDict, type_check_only
 
 from warpproxy.config.relay import RelayConfig
 from warpproxy.relay.budget import Budget
@@ -11,6 +11,7 @@ class Counters(TypedDict):
     bytes_to_server: int
     bytes_to_client: int
     bytes_spliced: int
+    flows_moved: int
     pipes: int
     pipe_shortages: int
     reserved_bytes: int
@@ -19,7 +20,7 @@ class Counters(TypedDict):
     failures: list[tuple[int, int, bytes]]
 
 class Engine:
-    def __init__(self, worker_count: int, slot_count: int) -> None: ...
+    def __new__(cls, worker_count: int, slot_count: int) -> Self: ...
     def run(self, index: int) -> None:
         """Be this worker until `stop`."""
 
@@ -41,6 +42,9 @@ class Engine:
 
     def export_flow(self) -> tuple[int, int, int, FlowState] | None:
         """Give up one flow, as the arguments of `adopt`."""
+
+    def move_busy_flows(self, index: int, target_index: int, one_in: int) -> int:
+        """What workers do by themselves under load. Returns how many moved."""
 
     @property
     def flow_count(self) -> int: ...

@@ -1,1 +1,4 @@
-# Its functions are for other Cython modules alone: see _flow.pxd.
+"""A flow's life: connecting, open, closing, gone."""
+
+#: The C functions of _flow.pxd, which only other Cython modules can call.
+__pyx_capi__: dict[str, object]

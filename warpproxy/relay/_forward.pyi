@@ -1,1 +1,4 @@
-# Its functions are for other Cython modules alone: see _forward.pxd.
+"""Accepts and dials for a forward whose target is an address, without the GIL."""
+
+#: The C functions of _forward.pxd, which only other Cython modules can call.
+__pyx_capi__: dict[str, object]

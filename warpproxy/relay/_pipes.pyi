@@ -1,1 +1,4 @@
-# Its functions are for other Cython modules alone: see _pipes.pxd.
+"""Each worker's pool of pipes. A flow borrows one only while it holds bytes."""
+
+#: The C functions of _pipes.pxd, which only other Cython modules can call.
+__pyx_capi__: dict[str, object]

@@ -1,1 +1,4 @@
-# Its functions are for other Cython modules alone: see _worker.pxd.
+"""One relay thread: an epoll loop that holds its lock except while it waits."""
+
+#: The C functions of _worker.pxd, which only other Cython modules can call.
+__pyx_capi__: dict[str, object]

@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from collections import Counter
+from operator import itemgetter
 
 from warpproxy.config import Address
 from warpproxy.config.relay import RelayConfig
@@ -178,11 +179,13 @@ class Relay:
         after_id = min(max(after_id, 0), 1 << 63)
         limit = min(max(limit, 0), self.flow_count)
         pages = [self._engine.flows(index, after_id, limit) for index in self._workers]
+        # A flow that has just moved is on two pages.
+        rows = (next(same) for _, same in itertools.groupby(heapq.merge(*pages), itemgetter(0)))
         return [
             FlowStatus(
                 row[0], _MODES[row[1]], sockaddr.unpack(row[2]), sockaddr.unpack(row[3]), *row[4:]
             )
-            for row in itertools.islice(heapq.merge(*pages), limit)
+            for row in itertools.islice(rows, limit)
         ]
 
     def stats(self) -> RelayStats:
@@ -213,6 +216,7 @@ class Relay:
             max_pipes=self._budget.max_pipes,
             pipe_shortages=sum(worker["pipe_shortages"] for worker in workers),
             workers=len(workers),
+            flows_moved=sum(worker["flows_moved"] for worker in workers),
             buffer_bytes=sum(worker["reserved_bytes"] for worker in workers),
             max_buffer_bytes=self._budget.max_buffer_bytes,
             buffer_shortages=sum(worker["buffer_shortages"] for worker in workers),

@@ -65,3 +65,5 @@ class RelayStats:
     max_buffer_bytes: int = 0
     #: Times that a flow got smaller buffers than its rate asked for.
     buffer_shortages: int = 0
+    #: Times that a busy flow went to another worker.
+    flows_moved: int = 0

@@ -12,18 +12,18 @@ from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memset
 
 cimport warpproxy.relay.linux as linux
+from warpproxy.relay._balance cimport move_busy_flows
 from warpproxy.relay._buffers cimport largest_plain_buffer_bytes, reserve_as_found
 from warpproxy.relay._flow cimport end_flow, mature, open_flow
 from warpproxy.relay._forward cimport watch_listener
 from warpproxy.relay._legs cimport prepare_leg, read_peer, set_congestion
 from warpproxy.relay._pipes cimport close_idle_pipes, return_pipe
-from warpproxy.relay._worker cimport (
-    free_worker, init_worker, lock_worker, run_worker, unlock_worker, wake_worker,
-)
+from warpproxy.relay._worker cimport free_worker, init_worker, run_worker, wake_worker
 from warpproxy.relay.linux cimport sockaddr_in6
 from warpproxy.relay.model cimport (
     CLIENT, ERRNO_COUNT, FLOWING, HANDED_OVER, MAX_LISTENERS, OUTCOME_COUNT, SERVER,
-    Counters, Flow, Leg, Listener, Settings, Shared, Worker, monotonic_us,
+    Counters, Flow, Leg, Listener, Settings, Shared, Worker, lock_worker, monotonic_us,
+    unlock_worker,
 )
 
 
@@ -159,15 +159,18 @@ cdef class Engine:
 
     def export_flow(self):
         cdef Flow taken
+        memset(&taken, 0, sizeof(taken))
         cdef Worker *worker
         cdef int found = 0
         with nogil:
-            for worker in self.shared.workers[:self.shared.worker_count]:
-                lock_worker(worker)
-                found = take_oldest(worker, &taken)
-                unlock_worker(worker)
-                if found:
-                    break
+            # A flow may move to a worker that we have just found empty.
+            while not found and linux.relaxed_load(&self.shared.flows):
+                for worker in self.shared.workers[:self.shared.worker_count]:
+                    lock_worker(worker)
+                    found = take_oldest(worker, &taken)
+                    unlock_worker(worker)
+                    if found:
+                        break
         if found < 0:
             raise MemoryError
         if not found:
@@ -177,6 +180,20 @@ cdef class Engine:
         finally:
             free(taken.legs[0].copy)
             free(taken.legs[1].copy)
+
+    def move_busy_flows(self, int index, int target_index, int one_in):
+        if index == target_index or one_in < 1:
+            raise ValueError(index, target_index, one_in)
+        cdef Worker *worker = self.worker(index)
+        cdef Worker *target = self.worker(target_index)
+        cdef int moved
+        with nogil:
+            lock_worker(worker if index > target_index else target)
+            lock_worker(target if index > target_index else worker)
+            moved = move_busy_flows(worker, target, one_in)
+            unlock_worker(worker)
+            unlock_worker(target)
+        return moved
 
     @property
     def flow_count(self):
@@ -219,6 +236,7 @@ cdef class Engine:
             "bytes_to_server": counters.bytes_from[<int>CLIENT],
             "bytes_to_client": counters.bytes_from[<int>SERVER],
             "bytes_spliced": counters.bytes_spliced,
+            "flows_moved": counters.flows_moved,
             "pipes": pipes,
             "pipe_shortages": counters.pipe_shortages,
             "reserved_bytes": counters.reserved_bytes,

@@ -35,6 +35,46 @@ cdef enum:
 
 cdef Flow *open_flow(Worker *worker, int client_fd, int server_fd) noexcept nogil:
     """Start to watch a pair. On failure returns NULL with errno set, and closes nothing."""
+    cdef Flow *flow = take_slot(worker)
+    if flow == NULL:
+        return NULL
+    flow.opened_at_us = flow.active_at_us = worker.now_us
+    init_leg(&flow.legs[<int>CLIENT], client_fd, worker.now_us)
+    init_leg(&flow.legs[<int>SERVER], server_fd, worker.now_us)
+    if not watch_both(worker, flow):
+        return NULL
+    flow.id = linux.relaxed_add(&worker.shared.last_flow_id, 1)
+    link(worker, flow, NULL)
+    linux.relaxed_add(&worker.shared.flows, 1)
+    worker.counters.opened += 1
+    return flow
+
+
+cdef bint move_flow(Worker *worker, Flow *flow, Worker *target, Flow *newer) noexcept nogil:
+    """Put it before `newer` in the target's list, unless its worker has a timer or pipe for it."""
+    if flow.young or flow.closing or flow.legs[0].held_bytes or flow.legs[1].held_bytes:
+        return False
+    cdef Flow *moved = take_slot(target)
+    if moved == NULL:
+        return False
+    cdef uint32_t generation = moved.generation
+    moved[0] = flow[0]
+    moved.generation = generation
+    # Watching reports the sockets' state afresh, so no event is lost on the way.
+    if not watch_both(target, moved):
+        return False
+    link(target, moved, newer)
+    cdef int side
+    for side in range(2):
+        linux.epoll_ctl(worker.epoll_fd, linux.EPOLL_CTL_DEL, flow.legs[side].fd, NULL)
+        worker.counters.reserved_bytes -= flow.legs[side].reserved_bytes
+        target.counters.reserved_bytes += flow.legs[side].reserved_bytes
+    unlink(worker, flow)
+    worker.counters.flows_moved += 1
+    return True
+
+
+cdef Flow *take_slot(Worker *worker) noexcept nogil:
     cdef Flow *flow = worker.free
     if flow != NULL:
         worker.free = flow.newer
@@ -47,27 +87,51 @@ cdef Flow *open_flow(Worker *worker, int client_fd, int server_fd) noexcept nogi
     cdef uint32_t generation = flow.generation + 1
     memset(flow, 0, sizeof(Flow))
     flow.generation = generation
-    flow.opened_at_us = flow.active_at_us = worker.now_us
-    init_leg(&flow.legs[<int>CLIENT], client_fd, worker.now_us)
-    init_leg(&flow.legs[<int>SERVER], server_fd, worker.now_us)
-    if not watch(worker, flow, CLIENT, linux.EPOLL_CTL_ADD) or not watch(
-        worker, flow, SERVER, linux.EPOLL_CTL_ADD
-    ):
-        flow.newer = worker.free
-        worker.free = flow
-        return NULL
+    return flow
 
-    flow.id = linux.relaxed_add(&worker.shared.last_flow_id, 1)
-    flow.older = worker.newest
-    if worker.newest != NULL:
-        worker.newest.newer = flow
+
+cdef void free_slot(Worker *worker, Flow *flow) noexcept nogil:
+    flow.id = 0
+    flow.newer = worker.free
+    worker.free = flow
+
+
+cdef void link(Worker *worker, Flow *flow, Flow *newer) noexcept nogil:
+    """The list is in order of id. NULL is its end."""
+    flow.newer = newer
+    flow.older = worker.newest if newer == NULL else newer.older
+    if flow.older != NULL:
+        flow.older.newer = flow
     else:
         worker.oldest = flow
-    worker.newest = flow
+    if newer != NULL:
+        newer.older = flow
+    else:
+        worker.newest = flow
     linux.relaxed_add(&worker.flow_count, 1)
-    linux.relaxed_add(&worker.shared.flows, 1)
-    worker.counters.opened += 1
-    return flow
+
+
+cdef void unlink(Worker *worker, Flow *flow) noexcept nogil:
+    if flow.older != NULL:
+        flow.older.newer = flow.newer
+    else:
+        worker.oldest = flow.newer
+    if flow.newer != NULL:
+        flow.newer.older = flow.older
+    else:
+        worker.newest = flow.older
+    free_slot(worker, flow)
+    linux.relaxed_add(&worker.flow_count, -1)
+
+
+cdef bint watch_both(Worker *worker, Flow *flow) noexcept nogil:
+    """On failure frees the slot, with errno set."""
+    if watch(worker, flow, CLIENT, linux.EPOLL_CTL_ADD):
+        if watch(worker, flow, SERVER, linux.EPOLL_CTL_ADD):
+            return True
+        linux.epoll_ctl(worker.epoll_fd, linux.EPOLL_CTL_DEL, flow.legs[<int>CLIENT].fd, NULL)
+    free_slot(worker, flow)
+    return False
 
 
 cdef void init_leg(Leg *leg, int fd, int64_t now_us) noexcept nogil:
@@ -231,18 +295,7 @@ cdef void end_flow(Worker *worker, Flow *flow, Outcome outcome) noexcept nogil:
             worker.closing = flow.next_closing
         if flow.next_closing != NULL:
             flow.next_closing.previous_closing = flow.previous_closing
-    if flow.older != NULL:
-        flow.older.newer = flow.newer
-    else:
-        worker.oldest = flow.newer
-    if flow.newer != NULL:
-        flow.newer.older = flow.older
-    else:
-        worker.newest = flow.older
-    flow.id = 0
-    flow.newer = worker.free
-    worker.free = flow
-    linux.relaxed_add(&worker.flow_count, -1)
+    unlink(worker, flow)
     linux.relaxed_add(&worker.shared.flows, -1)
     worker.counters.ended[<int>outcome] += 1
 

@@ -4,6 +4,4 @@ from warpproxy.relay.model cimport Shared, Worker
 cdef int init_worker(Worker *worker, Shared *shared, long slot_count) noexcept nogil
 cdef void free_worker(Worker *worker) noexcept nogil
 cdef void run_worker(Worker *worker) noexcept nogil
-cdef void lock_worker(Worker *worker) noexcept nogil
-cdef void unlock_worker(Worker *worker) noexcept nogil
 cdef void wake_worker(Worker *worker) noexcept nogil

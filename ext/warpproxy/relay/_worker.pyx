@@ -5,13 +5,14 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free, malloc
 
 cimport warpproxy.relay.linux as linux
+from warpproxy.relay._balance cimport balance
 from warpproxy.relay._buffers cimport is_memory_short, reclaim_buffers
 from warpproxy.relay._flow cimport check_closing_flows, end_flow, handle_event, mature
 from warpproxy.relay._forward cimport accept_clients, resume_accepting
 from warpproxy.relay._pipes cimport close_idle_pipes
 from warpproxy.relay.model cimport (
     COPY_BUFFER_BYTES, LISTENER_TAG, MAX_LISTENERS, RESET, TIMED_OUT, WAKE_TAG,
-    Flow, Leg, Shared, Worker, monotonic_us,
+    Flow, Leg, Shared, Worker, lock_worker, unlock_worker,
 )
 
 
@@ -19,7 +20,8 @@ cdef enum:
     BATCH_EVENTS = 64
     SWEEP_EVERY_US = 1000000
     STREAM_WINDOW_US = 10000
-    STREAM_BYTES_PER_US = 500  # 4 Gbit/s
+    # 4 Gbit/s to start. Half of that to go on, since losing the core for a while is no lull.
+    STREAM_BYTES_PER_US = 500
     FULL_BATCH_BYTES = 1048576
     TIMER_SLACK_NS = 5000
     MATURE_WITHIN_US = 50000
@@ -66,18 +68,6 @@ cdef void free_worker(Worker *worker) noexcept nogil:
     worker.slot_count = 0
 
 
-cdef void lock_worker(Worker *worker) noexcept nogil:
-    # Mutexes are not fair. Whoever waits holds the gate, so a busy worker cannot cut in again.
-    linux.pthread_mutex_lock(&worker.gate)
-    linux.pthread_mutex_lock(&worker.lock)
-    linux.pthread_mutex_unlock(&worker.gate)
-    worker.now_us = monotonic_us()
-
-
-cdef void unlock_worker(Worker *worker) noexcept nogil:
-    linux.pthread_mutex_unlock(&worker.lock)
-
-
 cdef void wake_worker(Worker *worker) noexcept nogil:
     linux.eventfd_write(worker.wake_fd, 1)
 
@@ -113,6 +103,7 @@ cdef void run_worker(Worker *worker) noexcept nogil:
         if is_chasing_a_stream(worker, spliced_bytes):
             if copied_bytes == total_copied_bytes(worker):
                 delay_us = worker.settings.batch_delay_us
+        balance(worker)
     unlock_worker(worker)
 
 
@@ -131,7 +122,7 @@ cdef bint is_chasing_a_stream(Worker *worker, uint64_t spliced_before) noexcept 
     cdef int64_t elapsed_us = worker.now_us - worker.marked_at_us
     if elapsed_us >= STREAM_WINDOW_US:
         worker.is_streaming = spliced - worker.spliced_at_mark >= (
-            <uint64_t>elapsed_us * STREAM_BYTES_PER_US
+            <uint64_t>elapsed_us * STREAM_BYTES_PER_US // (2 if worker.is_streaming else 1)
         )
         worker.spliced_at_mark = spliced
         worker.marked_at_us = worker.now_us

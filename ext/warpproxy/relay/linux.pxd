@@ -159,7 +159,9 @@ cdef extern from * nogil:
     #define set_errno(value) (errno = (value))
     #define relaxed_add(counter, step) __atomic_add_fetch(counter, step, __ATOMIC_RELAXED)
     #define relaxed_load(counter) __atomic_load_n(counter, __ATOMIC_RELAXED)
+    #define relaxed_store(counter, value) __atomic_store_n(counter, value, __ATOMIC_RELAXED)
     """
     void set_errno(int value)
     long relaxed_add(long *counter, long step)
     long relaxed_load(long *counter)
+    void relaxed_store(long *counter, long value)

@@ -3,7 +3,9 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
-from warpproxy.relay.linux cimport pthread_mutex_t, sockaddr_in6
+from warpproxy.relay.linux cimport (
+    pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock, sockaddr_in6,
+)
 
 
 cdef enum:
@@ -143,6 +145,7 @@ cdef struct Counters:
     uint64_t bytes_from[2]
     uint64_t bytes_spliced
     uint64_t pipe_shortages
+    uint64_t flows_moved
     uint64_t buffer_shortages
     int64_t reserved_bytes
     uint64_t failures[<int>ERRNO_COUNT]
@@ -187,6 +190,12 @@ cdef struct Worker:
     int64_t marked_at_us
     bint is_streaming
 
+    # See `balance`. Other workers read these without the lock.
+    long load_pct
+    long load_at_us
+    long was_streaming
+    int64_t cpu_us
+
     int pipe_count
     int idle_pipe_count
     int64_t pipe_used_at_us
@@ -198,7 +207,23 @@ cdef struct Worker:
     Counters counters
 
 
-cdef inline int64_t monotonic_us() noexcept nogil:
+cdef inline int64_t clock_us(int clock) noexcept nogil:
     cdef timespec now
-    clock_gettime(CLOCK_MONOTONIC, &now)
+    clock_gettime(clock, &now)
     return <int64_t>now.tv_sec * 1000000 + now.tv_nsec // 1000
+
+
+cdef inline int64_t monotonic_us() noexcept nogil:
+    return clock_us(CLOCK_MONOTONIC)
+
+
+cdef inline void lock_worker(Worker *worker) noexcept nogil:
+    # Mutexes are not fair. Whoever waits holds the gate, so a busy worker cannot cut in again.
+    pthread_mutex_lock(&worker.gate)
+    pthread_mutex_lock(&worker.lock)
+    pthread_mutex_unlock(&worker.gate)
+    worker.now_us = monotonic_us()
+
+
+cdef inline void unlock_worker(Worker *worker) noexcept nogil:
+    pthread_mutex_unlock(&worker.lock)

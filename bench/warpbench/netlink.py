@@ -14,7 +14,7 @@ _NETLINK_SOCK_DIAG = 4
 _SOCK_DIAG_BY_FAMILY = 20
 _INET_DIAG_INFO, _INET_DIAG_CONG = 2, 4
 _INET_DIAG_MSG_BYTES = 72
-_ESTABLISHED = 1 << 1
+_SENDING = 1 << 1 | 1 << 4  # ESTABLISHED, and FIN_WAIT1: a short transfer is all written at once
 _RTM_GETQDISC = 38
 _TCMSG = struct.Struct("B3xiIII")
 _TCA_STATS = 3
@@ -39,9 +39,9 @@ class Qdisc(NamedTuple):
 
 
 def tcp_sockets(namespace: Namespace) -> list[TcpSocket]:
-    """Every established IPv4 connection, whichever process owns it."""
+    """Every IPv4 connection that may be sending, whichever process owns it."""
     wanted = 1 << (_INET_DIAG_INFO - 1) | 1 << (_INET_DIAG_CONG - 1)
-    request = struct.pack("BBBxI48x", socket.AF_INET, socket.IPPROTO_TCP, wanted, _ESTABLISHED)
+    request = struct.pack("BBBxI48x", socket.AF_INET, socket.IPPROTO_TCP, wanted, _SENDING)
     sockets = []
     for message in _dump(namespace, _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, request):
         attributes = _attributes(message[_INET_DIAG_MSG_BYTES:])

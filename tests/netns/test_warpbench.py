@@ -13,7 +13,7 @@ from warpbench import control_cost
 from warpbench.contenders import CONTENDERS
 from warpbench.linkspec import LinkSpec
 from warpbench.proxy_process import installed_script
-from warpbench.scenario import Scenario
+from warpbench.scenario import Scenario, parse_scenarios
 from warpbench.trial import Trial, run_trial
 
 WORKLOADS = """
@@ -34,6 +34,11 @@ workload = "requests"
 rival = "bbr"
 duration_s = 1.5
 
+[mobile]
+link = { trace = "absent.down" }
+"""
+
+MORE_WORKLOADS = """
 [crowd]
 link = { rate = 20, rtt = 10 }
 peers = 3
@@ -47,11 +52,8 @@ seconds = 1.5
 link = { rate = 20, rtt = 10 }
 download = "cubic"
 workload = "transfers"
-transfer_kb = 100
-seconds = 1.5
-
-[mobile]
-link = { trace = "absent.down" }
+transfer_kb = 400
+seconds = 2
 """
 
 
@@ -86,15 +88,22 @@ def test_every_workload_gives_its_figures(tmp_path):
     assert 10 < runs["requests"]["figures"]["request_p50_ms"] < 200
     assert 0 < runs["requests"]["figures"]["share"] < 1
 
-    *near_mbps, far_mbps = runs["crowd"]["flows_mbps"]
-    assert 0 < far_mbps < 1 < min(near_mbps)
-    assert runs["download"]["algorithms"] == ["cubic"]
-    assert 60 < runs["download"]["figures"]["transfer_ms"] < 900
-
     page = tmp_path / "report.html"
     shown = run_script("warpbench", "report", output, "--timeline", "0.5", "--html", page)
     assert f"{runs['fair']['figures']['goodput_mbps']:.1f}" in shown.stdout
-    assert page.read_text().count("<figure>") == 15
+    assert page.read_text().count("<figure>") == 9
+
+
+def test_peers_and_downloads_take_their_own_ways():
+    runs = {
+        name: run_trial(Trial(name, scenario, CONTENDERS["proxy-bbr"], 1)).model_dump()
+        for name, scenario in parse_scenarios(MORE_WORKLOADS, "test").items()
+    }
+    assert [run["problems"] for run in runs.values()] == [[], []]
+    *near_mbps, far_mbps = runs["crowd"]["flows_mbps"]
+    assert 0 < far_mbps < 1 < min(near_mbps)
+    assert runs["download"]["algorithms"] == ["cubic"]
+    assert 165 < runs["download"]["figures"]["transfer_ms"] < 1500
 
 
 def test_a_resumed_bench_runs_only_what_is_missing(tmp_path):

@@ -1,4 +1,4 @@
-"""Builds the native parts: every Cython module under ext/, and the eBPF object."""
+"""Builds the native parts: every Cython module under ext/, and the eBPF objects."""
 
 import os
 import subprocess
@@ -10,10 +10,13 @@ from setuptools import Command, Extension, setup
 from setuptools.command.build import build
 
 EXT = Path("ext")
-BPF_SOURCE = EXT / "bpf" / "warp.bpf.c"
-BPF_PACKAGE = Path("warpproxy/congestion")
-# Recent kernels tell of a flow's first packet through a hook that older ones lack.
-BPF_OBJECTS = {"warp.bpf.o": [], "warp_tx_start.bpf.o": ["-DWARP_TX_START_HOOK"]}
+# Each object, with its source and its flags.
+BPF_OBJECTS = {
+    "warpproxy/congestion/warp.bpf.o": ["ext/bpf/warp.bpf.c"],
+    # Recent kernels tell of a flow's first packet through a hook that older ones lack.
+    "warpproxy/congestion/warp_tx_start.bpf.o": ["ext/bpf/warp.bpf.c", "-DWARP_TX_START_HOOK"],
+    "warpproxy/gain/meter.bpf.o": ["ext/bpf/gain/meter.bpf.c"],
+}
 
 
 def cython_modules() -> list[Extension]:
@@ -41,9 +44,9 @@ def cython_modules() -> list[Extension]:
 
 
 class BuildBpf(Command):
-    """Compiles the congestion control to a CO-RE object, which ships as package data."""
+    """Compiles the eBPF programs to objects, which ship as package data."""
 
-    description = "compile the eBPF congestion control"
+    description = "compile the eBPF programs"
     user_options = []  # noqa: RUF012
     editable_mode = False
 
@@ -54,28 +57,28 @@ class BuildBpf(Command):
         self.set_undefined_options("build_py", ("build_lib", "build_lib"))
 
     def run(self) -> None:
-        directory = BPF_PACKAGE if self.editable_mode else self.build_lib / BPF_PACKAGE
-        directory.mkdir(parents=True, exist_ok=True)
         cache = str(Path("build/zig").resolve())
         compiler = [sys.executable, "-m", "ziglang", "cc", "-target", "bpfel-freestanding"]
         flags = ["-mcpu=v3", "-O2", "-g", "-fno-sanitize=undefined", "-Wall", "-Werror"]
-        for name, defines in BPF_OBJECTS.items():
+        for name, arguments in BPF_OBJECTS.items():
+            output = Path(name) if self.editable_mode else Path(self.build_lib, name)
+            output.parent.mkdir(parents=True, exist_ok=True)
             subprocess.run(
-                [*compiler, *flags, *defines, "-c", str(BPF_SOURCE), "-o", str(directory / name)],
+                [*compiler, *flags, "-c", *arguments, "-o", str(output)],
                 env={**os.environ, "ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache},
                 check=True,
             )
 
     def get_source_files(self) -> list[str]:
-        return [str(BPF_SOURCE)]
+        return sorted({source for source, *_ in BPF_OBJECTS.values()})
 
     def get_outputs(self) -> list[str]:
-        return [str(self.build_lib / BPF_PACKAGE / name) for name in BPF_OBJECTS]
+        return [str(Path(self.build_lib, name)) for name in BPF_OBJECTS]
 
     def get_output_mapping(self) -> dict[str, str]:
         if not self.editable_mode:
             return {}
-        return {output: str(BPF_PACKAGE / Path(output).name) for output in self.get_outputs()}
+        return dict(zip(self.get_outputs(), BPF_OBJECTS, strict=True))
 
 
 class Build(build):

@@ -8,7 +8,9 @@ from warpproxy import logs
 from warpproxy.admin.component import AdminServer
 from warpproxy.config import Config, ConfigSources
 from warpproxy.congestion import CongestionControl
+from warpproxy.diagnosis.lan import LimitCheck
 from warpproxy.errors import WarpproxyError
+from warpproxy.gain.component import Gain
 from warpproxy.handover import Predecessor
 from warpproxy.lifecycle import Lifecycle, hold_signals, path_limits
 from warpproxy.packets.component import PacketPath
@@ -22,7 +24,14 @@ from warpproxy.sockets import SocketRegistry
 
 def components(runtime: Runtime) -> list[Component]:
     """In the order in which they start."""
-    parts = [AdminServer(runtime), TimestampStripper(runtime), Forwarder(runtime)]
+    gain = Gain(runtime)
+    parts = [
+        gain,
+        LimitCheck(runtime),
+        AdminServer(runtime, gain),
+        TimestampStripper(runtime),
+        Forwarder(runtime),
+    ]
     if runtime.config.capture.is_on and runtime.config.packets.is_on:
         parts.append(PacketPath(runtime))
     return [*parts, Transparent(runtime)] if runtime.config.capture.is_on else parts

@@ -51,6 +51,13 @@ FLAGS = (
         repeatable=True,
     ),
     Flag(
+        "--holdout",
+        "gain.holdout",
+        "PERCENT",
+        "Send this share of new connections direct, and compare: see `warpproxy gain`.",
+    ),
+    Flag("--state-dir", "state_dir", "DIRECTORY", "Keep 30 days of history here."),
+    Flag(
         "--congestion",
         "congestion",
         "auto|warp|bbr|cubic",

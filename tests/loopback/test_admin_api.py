@@ -7,10 +7,19 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from support import run_script, wait_until
-from support.admin import CONGESTED, JITTERY, TOKEN, StagedAdmin, make_path
+from support.admin import (
+    CONGESTED,
+    JITTERY,
+    TOKEN,
+    StagedAdmin,
+    make_bottleneck,
+    make_path,
+    make_transfers,
+)
 from warpproxy.admin import link
 from warpproxy.admin.server import MAX_CONNECTIONS
 from warpproxy.config import Address, Config
+from warpproxy.congestion import Verdict
 from warpproxy.relay import FlowStatus, Mode
 from warpproxy.runtime import Phase
 
@@ -57,6 +66,8 @@ def test_bad_requests_get_a_reason(admin):
         ("/api/v1/flows?after=" + "9" * 5000, 400, "whole number"),
         ("/api/v1/paths?offset=-1", 400, "whole number"),
         ("/api/v1/paths?peer=nobody", 400, "IP address"),
+        ("/api/v1/paths?ids=1,,2", 400, "with commas"),
+        ("/api/v1/gain?days=31", 400, "from 1 to 30"),
         ("/api/v1/paths/7/history", 404, "no path 7"),
         ("/api/v1/nothing", 404, "Not Found"),
     ]:
@@ -170,8 +181,7 @@ def test_explain_and_top(admin):
     assert run("explain").stdout == (
         "10.0.0.2 (the straggler): Jitter, not congestion: the RTT varies by 11 ms while its floor "
         "stays near the base of 40 ms, with 0.5% loss (confidence 90%). warpproxy holds its window "
-        "and paces at about 96 Mbit/s, where CUBIC would get an estimated 5.0 Mbit/s "
-        "at this loss.\n"
+        "and paces at about 96 Mbit/s.\n"
     )
     [own] = json.loads(run("explain", "localhost", "--json").stdout)["paths"]
     assert (own["id"], own["local"]) == (1, True)
@@ -180,6 +190,71 @@ def test_explain_and_top(admin):
     rows = [line.split()[:2] for line in run("top").stdout.splitlines()[-2:]]
     assert rows == [["10.0.0.2", "jitter"], ["127.0.0.1", "healthy"]]
     assert json.loads(run("top", "--json").stdout)["status"]["straggler"]["peer"] == "10.0.0.2"
+
+
+def test_bottlenecks_are_listed_explained_and_bounded(admin):
+    shared = [make_path(n, **CONGESTED, bottleneck_id=900) for n in range(150)]
+    apart = [make_path(n, bottleneck_id=n) for n in range(150, 400)]
+    queued = {"verdict": Verdict.CONGESTION, "queue_us": 35_000, "is_full": True}
+    admin.paths = shared + apart
+    admin.bottlenecks = [make_bottleneck(path.id, [path]) for path in apart]
+    admin.bottlenecks.append(make_bottleneck(900, shared, **queued, state="new", reason="why"))
+
+    first, *others = walk(admin, "bottlenecks", "offset")
+    assert (first["id"], first["paths"], len(first["path_ids"]), len(others)) == (
+        900,
+        150,
+        100,
+        250,
+    )
+    assert admin.get_json("/api/v1/paths?bottleneck=900")["total"] == 150
+    values = scrape(admin)
+    assert sum(key[0] == "warpproxy_bottleneck_full" for key in values) == 16
+    assert values["warpproxy_bottleneck_queue_seconds", "0"] == pytest.approx(0.035)
+    assert (values["warpproxy_uplink_full",], values["warpproxy_bottlenecks", "new"]) == (1, 1)
+    for command in ("explain", "top"):
+        words = " ".join(run_script("warpproxy", command, "--admin", admin.address).stdout.split())
+        assert "The uplink is full (bottleneck 900). It carries 90 Mbit/s on 150 paths" in words
+        assert "State new: why." in words
+        assert "other traffic" not in words
+
+
+def test_the_gain_in_every_form(admin, tmp_path):
+    def run(*arguments):
+        return run_script("warpproxy", "gain", *arguments, "--admin", admin.address)
+
+    gain = admin.get_json("/api/v1/gain")
+    assert (gain["ratio"], gain["low"], gain["high"]) == (None, None, None)
+    assert "--holdout 10" in gain["notes"][0]
+    assert not any(key[0] == "warpproxy_gain_ratio" for key in scrape(admin))
+
+    admin.measure(make_transfers(3, is_contended=True) + make_transfers(0.5, peer="2001:db8::1"))
+    wait_until(lambda: admin.get_json("/api/v1/gain")["ratio"])
+    gain = json.loads(run("--json", "--peer", "192.0.2.7").stdout)
+    assert gain["low"] < 3 < gain["high"]
+    assert scrape(admin)["warpproxy_gain_samples", "upload", "direct"] == 40
+    assert scrape(admin)["warpproxy_gain_added_delay_seconds", "low", "all"] > 0.009
+    words = run().stdout
+    assert "side by side" in words
+    rows = {line.split()[0]: line.split()[1] for line in words.splitlines() if line.strip()}
+    assert (rows["192.0.2.0/24"], rows["2001:db8::/48"]) == ("faster*", "slower")
+
+    admin.paths = [make_path(1, peer="<b>", delivered_bytes=5_000_000)]
+    wait_until(lambda: admin.get_json("/api/v1/peers")["peers"])
+    assert run("--html", tmp_path / "gain.html").returncode == 0
+    page = (tmp_path / "gain.html").read_text()
+    assert "<td>2001:db8::/48</td><td>slower</td>" in page
+    assert "<td>&lt;b&gt;</td><td>5.0 MB</td>" in page
+    refused = run("--html", tmp_path / "nowhere" / "gain.html")
+    assert (refused.returncode, "cannot write" in refused.stderr) == (1, True)
+
+
+def test_a_peer_is_still_explained_after_its_path_has_expired(admin):
+    admin.paths = [make_path(1, **JITTERY, delivered_bytes=5_000_000)]
+    wait_until(lambda: admin.get_json("/api/v1/peers")["peers"])
+    admin.paths = []
+    words = run_script("warpproxy", "explain", "10.0.0.1", "--admin", admin.address).stdout
+    assert "it got 5.0 MB, at a mean RTT of 40 ms" in words
 
 
 def test_a_command_without_a_proxy_says_so_in_one_line():

@@ -56,7 +56,7 @@ def test_the_page_follows_the_paths(browser):
         ]
         admin.paths = [make_path(1), make_path(2, **JITTERY), make_path(3, **CONGESTED)]
         shows(browser, ".peer", ["10.0.0.3", "10.0.0.2", "10.0.0.1"])
-        shows(browser, "#straggler dd > *", ["10.0.0.3", "Congestion"])
+        shows(browser, "#trouble b", ["10.0.0.3"])
         worst = ".path:first-child"
         shows(browser, f"{worst} dd", ["40 ms", "35 ms", "0 µs", "90 Mbit/s", "congestion", "0%"])
         base, queue, _ = each(browser, f"{worst} .split i", "Number(element.style.flexGrow)")
@@ -71,7 +71,7 @@ def test_the_page_follows_the_paths(browser):
         markup = "<img src=x>"
         admin.paths = [make_path(n) for n in range(1, 13)]
         admin.paths.append(make_path(99, **SLOW_RECEIVER, peer=markup))
-        shows(browser, "#straggler dd > *", [markup, "Slow receiver"])
+        shows(browser, "#trouble b", [markup])
         assert each(browser, "main img") == []
         browser.find_element(By.ID, "next").click()
         shows(browser, ".peer", ["10.0.0.10", "10.0.0.11", "10.0.0.12"])

@@ -4,13 +4,18 @@ import asyncio
 import contextlib
 import http.client
 import json
+import random
 import threading
 from dataclasses import fields
+from ipaddress import ip_address
 from types import SimpleNamespace
 
 from warpproxy.admin.component import AdminServer
 from warpproxy.config import Config
 from warpproxy.congestion import Limiter, PathSample, PathStatus, Verdict
+from warpproxy.congestion.status import BottleneckStatus
+from warpproxy.gain.component import Gain
+from warpproxy.gain.samples import Sample
 from warpproxy.relay import Limit, RelayStats
 from warpproxy.runtime import Phase, Runtime
 from warpproxy.sockets import SocketRegistry
@@ -33,6 +38,7 @@ def make_path(number, **changes):
         "verdict": Verdict.CLEAR,
         "confidence": 0.9,
         "state": "cruise",
+        "reason": "",
         "limited_by": Limiter.SENDER,
         "rtt_us": 40_000.0,
         "base_rtt_us": 40_000.0,
@@ -42,32 +48,70 @@ def make_path(number, **changes):
     return PathStatus(**_zeros(PathStatus) | healthy | changes)
 
 
+def make_bottleneck(number, paths, **changes):
+    with_room = {
+        "id": number,
+        "path_ids": tuple(path.id for path in paths),
+        "flows": len(paths),
+        "state": "cruise",
+        "reason": "",
+        "verdict": Verdict.CLEAR,
+        "capacity_bps": 96e6,
+        "delivery_rate_bps": 90e6,
+        "is_full": False,
+        "has_rivals": False,
+    }
+    return BottleneckStatus(**_zeros(BottleneckStatus) | with_room | changes)
+
+
+def make_transfers(ratio, count=40, peer="192.0.2.7", seed=1, **changes):
+    """Half of them direct, at about 8 Mbit/s, and the others `ratio` times as fast."""
+    draw = random.Random(seed)
+    return [
+        Sample(
+            **{
+                "peer": ip_address(peer),
+                "is_proxied": is_proxied,
+                "is_upload": True,
+                "bytes": 2_000_000,
+                "busy_us": round(2e6 * draw.lognormvariate(0, 0.2) / (ratio if is_proxied else 1)),
+                "rtt_us": draw.randrange(40_000, 42_000) + 10_000 * is_proxied,
+            }
+            | changes
+        )
+        for is_proxied in [True, False] * (count // 2)
+    ]
+
+
 def make_sample(age_s, verdict, rtt_us, floor_us):
     given = {"age_s": age_s, "verdict": verdict, "rtt_us": rtt_us, "floor_us": floor_us}
     return PathSample(**_zeros(PathSample) | given | {"base_rtt_us": 40_000.0})
 
 
 class StagedAdmin:
-    """Set `paths`, `samples` and `flows`, and ask the server about them."""
+    """Set `paths`, `bottlenecks`, `samples` and `flows`, and ask the server about them."""
 
     def __init__(self, **settings):
-        self.paths, self.samples, self.flows = [], [], []
+        self.paths, self.bottlenecks, self.samples, self.flows = [], [], [], []
         congestion = SimpleNamespace(
             algorithm="warp",
             fallback_reason=None,
             paths=lambda: self.paths,
+            bottlenecks=lambda: self.bottlenecks,
             history=lambda path_id, seconds: [s for s in self.samples if s.age_s <= seconds],
         )
         relay = SimpleNamespace(stats=self._stats, flows=self._flows)
         config = Config.model_validate({"admin": {"listen": "127.0.0.1:0", **settings}})
         self.runtime = Runtime(config, relay, congestion, SocketRegistry(), lambda: None)
         self.runtime.phase = Phase.READY
-        self.server = AdminServer(self.runtime)
+        self.gain = Gain(self.runtime)
+        self.server = AdminServer(self.runtime, self.gain)
         self.loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self.loop.run_forever)
 
     def __enter__(self):
         self._thread.start()
+        self.call(self.gain.start())
         self.call(self.server.start())
         self.port = self.server.address.port
         self.address = f"127.0.0.1:{self.port}"
@@ -75,12 +119,16 @@ class StagedAdmin:
 
     def __exit__(self, *error):
         self.call(self.server.stop())
+        self.call(self.gain.stop())
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()
         self.loop.close()
 
     def call(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(30)
+
+    def measure(self, transfers):
+        self.call(self.gain.ask(lambda ledger: ledger.add(transfers)))
 
     def request(self, route, method="GET", **headers):
         with contextlib.closing(http.client.HTTPConnection(self.address, timeout=30)) as connection:

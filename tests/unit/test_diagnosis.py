@@ -4,12 +4,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.admin import CONGESTED, JITTERY, SLOW_RECEIVER, make_path, make_sample
+from support.admin import CONGESTED, JITTERY, SLOW_RECEIVER, make_bottleneck, make_path, make_sample
 from warpproxy.admin.path_metrics import SeriesSlots
+from warpproxy.admin.survey import DeliveryRate
 from warpproxy.congestion import Limiter, Verdict
 from warpproxy.diagnosis import units
-from warpproxy.diagnosis.explanation import Sender, action, cubic_estimate_bps, finding
+from warpproxy.diagnosis.explanation import Sender, action, finding
 from warpproxy.diagnosis.paths import Diagnosis, diagnose, rank
+from warpproxy.diagnosis.site import bottleneck_finding, find_trouble, find_uplink
 
 FULL = {"limited_by": Limiter.CONGESTION}
 
@@ -41,11 +43,76 @@ def test_only_warp_claims_to_act():
     assert "would pace" in action(path, Diagnosis.JITTER, Sender("cubic", observe_only=True))
 
 
-def test_cubic_is_estimated_only_under_loss_that_is_not_ours():
-    path = make_path(1, loss_ratio=0.005)
-    assert cubic_estimate_bps(path, Diagnosis.LOSS) == pytest.approx(5e6, rel=0.01)
-    assert cubic_estimate_bps(path, Diagnosis.CONGESTION) is None
-    assert cubic_estimate_bps(make_path(1), Diagnosis.JITTER) is None
+@pytest.mark.parametrize("state", ["compete", "drain", "of a later release"])
+@pytest.mark.parametrize("has_rivals", [False, True])
+def test_a_queue_is_other_traffics_only_if_there_are_rivals(state, has_rivals):
+    path = make_path(1, **CONGESTED, state=state)
+    bottleneck = make_bottleneck(
+        1, [path], state=state, has_rivals=has_rivals, verdict=Verdict.CONGESTION
+    )
+    for words in (
+        action(path, Diagnosis.CONGESTION, Sender("warp"), bottleneck),
+        bottleneck_finding(bottleneck),
+    ):
+        assert ("other traffic's" in words) == has_rivals
+
+
+def uplink_of(*groups):
+    """Each group is how many peers are behind a bottleneck, and whether it is full."""
+    paths, bottlenecks = [], {}
+    for number, (peers, is_full) in enumerate(groups, 1):
+        behind = [make_path(10 * number + n, bottleneck_id=number) for n in range(peers)]
+        bottlenecks[number] = make_bottleneck(number, behind, is_full=is_full)
+        paths += behind
+    uplink = find_uplink(rank(paths), bottlenecks)
+    return uplink.state, uplink.bottleneck and uplink.bottleneck.id
+
+
+def test_the_uplink_is_the_bottleneck_that_most_peers_share():
+    assert uplink_of() == ("idle", None)
+    assert uplink_of((1, True)) == ("full", 1)
+    assert uplink_of((1, False), (7, True)) == ("full", 2)
+    assert uplink_of((1, True), (7, False)) == ("not_full", 2)
+    assert uplink_of((1, True), (1, False)) == ("not_full", None)
+
+
+def test_a_full_lan_is_not_the_uplink():
+    client = make_path(1, bottleneck_id=1)
+    ranking = rank([client], is_inside=lambda _: True)
+    assert find_uplink(ranking, {1: make_bottleneck(1, [client], is_full=True)}).state == "idle"
+
+
+@pytest.mark.parametrize(
+    ("paths", "scope", "peers"),
+    [
+        ([FULL, {}], "none", 0),
+        ([JITTERY], "peer", 1),
+        ([CONGESTED, {}, {}], "peer", 1),
+        ([CONGESTED, CONGESTED, {}, {}], "peer", 2),
+        ([CONGESTED, CONGESTED, CONGESTED], "uplink", 3),
+        ([SLOW_RECEIVER, SLOW_RECEIVER], "peer", 2),
+    ],
+)
+def test_trouble_that_all_peers_have_is_the_uplinks(paths, scope, peers):
+    trouble = find_trouble(rank(make_path(n, **changes) for n, changes in enumerate(paths)))
+    assert (trouble.scope, trouble.peers) == (scope, peers)
+
+
+@pytest.mark.parametrize("lone", [JITTERY, FULL | {"delivery_rate_bps": 8e6}])
+def test_a_lone_peer_is_not_measured_against_our_own_client(lone):
+    paths = [make_path(1, **lone), make_path(2, **FULL)]
+    assert rank(paths).straggler
+    assert rank(paths, is_inside=lambda path: path.id == 2).straggler is None
+
+
+def test_the_delivery_rate_is_steady_although_acknowledgements_come_in_bursts():
+    meter = DeliveryRate()
+    rates_bps = [
+        meter.look([make_path(1, delivered_bytes=second // 2 * 2_000_000)], second)
+        for second in range(20)
+    ]
+    assert rates_bps[4:] == [8e6] * 16
+    assert meter.look([make_path(1, delivered_bytes=10**9, idle_s=50)], 100) == 0
 
 
 @pytest.mark.parametrize("trouble", [JITTERY, CONGESTED, SLOW_RECEIVER, {"loss_ratio": 0.05}])
@@ -68,6 +135,8 @@ def test_the_one_bad_peer_is_the_straggler(trouble):
         [CONGESTED | {"queue_us": 15_000.0, "state": "drain"}, {}],
         [{}, {}, FULL],
         [FULL, FULL],
+        [FULL | {"bottleneck_id": 1}, FULL | {"bottleneck_id": 1, "delivery_rate_bps": 9e6}],
+        [JITTERY, {"idle_s": 60}],
         [JITTERY, JITTERY, {}],
         [CONGESTED | {"idle_s": 60}, {}],
     ],

@@ -1,22 +1,29 @@
-"""/api/v1: status, flows and paths as JSON. Fields may be added, and are never taken away."""
+"""/api/v1: what the proxy knows, as JSON. Fields may be added, and are never taken away."""
 
 import math
 import time
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeVar
 
 from aiohttp import web
 
 from warpproxy.admin import query
 from warpproxy.admin.interfaces import is_own_address
 from warpproxy.admin.link import ProxyLink
+from warpproxy.admin.survey import Survey
 from warpproxy.config import Address
 from warpproxy.congestion import PathSample, PathStatus
+from warpproxy.congestion.status import BottleneckStatus
 from warpproxy.diagnosis.explanation import action, finding
-from warpproxy.diagnosis.paths import Diagnosis, RankedPath, Ranking
+from warpproxy.diagnosis.paths import Diagnosis, RankedPath
+from warpproxy.diagnosis.site import bottleneck_finding
+from warpproxy.gain.history import DAYS
 from warpproxy.relay import FlowStatus
+
+T = TypeVar("T")
 
 DEFAULT_PAGE = 100
 MAX_PAGE = 1000
@@ -24,6 +31,8 @@ RELEASE = version("warpproxy")
 _ANY_ID = 10**18 - 1
 _PATH_FIELDS = [field.name for field in fields(PathStatus)]
 _SAMPLE_FIELDS = [field.name for field in fields(PathSample)]
+_RECENT_FIELDS = ["verdict", "confidence", "queue_us", "jitter_us"]
+_BOTTLENECK_FIELDS = [field.name for field in fields(BottleneckStatus)]
 _FLOW_FIELDS = [field.name for field in fields(FlowStatus)]
 
 
@@ -34,7 +43,8 @@ class Api:
 
     async def status(self, request: web.Request) -> web.Response:
         not_ready = await self._link.why_not_ready()
-        stats, ranking = self._runtime.relay.stats(), self._link.ranking()
+        stats, survey = self._runtime.relay.stats(), self._link.survey()
+        ranking, uplink, trouble = survey.ranking, survey.uplink, survey.trouble
         counts = Counter(entry.diagnosis for entry in ranking.paths)
         return web.json_response(
             {
@@ -52,7 +62,19 @@ class Api:
                 "bytes_to_server": stats.bytes_to_server,
                 "bytes_to_client": stats.bytes_to_client,
                 "paths": {diagnosis: counts[diagnosis] for diagnosis in Diagnosis},
-                "straggler": ranking.straggler and self._path(ranking.straggler, ranking),
+                "straggler": ranking.straggler and self._path(ranking.straggler, survey),
+                "delivery_rate_bps": round(survey.delivery_rate_bps),
+                "uplink": {
+                    "state": uplink.state,
+                    "summary": uplink.summary,
+                    "bottleneck": uplink.bottleneck and _bottleneck(uplink.bottleneck),
+                },
+                "trouble": {
+                    "scope": trouble.scope,
+                    "summary": trouble.summary,
+                    "peers": trouble.peers,
+                    "worst": trouble.worst and self._path(trouble.worst, survey),
+                },
             }
         )
 
@@ -69,25 +91,41 @@ class Api:
         )
 
     async def paths(self, request: web.Request) -> web.Response:
+        peer, ids = query.peer(request), query.ids(request, MAX_PAGE)
+        part = request.query.get("search", "").lower()
+        bottleneck_id = query.integer(request, "bottleneck", -1, 0, _ANY_ID)
+        survey = self._link.survey()
+        matches = [
+            entry
+            for entry in survey.ranking.paths
+            if peer in (None, entry.status.peer)
+            and part in entry.status.peer
+            and bottleneck_id in (-1, entry.status.bottleneck_id)
+            and (ids is None or entry.status.id in ids)
+        ]
+        matches.sort(key=lambda entry: entry.status.peer != part)
+        return _page(request, "paths", matches, lambda entry: self._path(entry, survey))
+
+    async def bottlenecks(self, request: web.Request) -> web.Response:
+        widest_first = list(self._link.survey().bottlenecks.values())
+        return _page(request, "bottlenecks", widest_first, _bottleneck)
+
+    async def gain(self, request: web.Request) -> web.Response:
+        days, peer = query.integer(request, "days", DAYS, 1, DAYS), query.peer(request)
+        report = await self._link.gain.ask(lambda ledger: ledger.report(days, peer))
+        return web.json_response(report)
+
+    async def peers(self, request: web.Request) -> web.Response:
+        days, peer = query.integer(request, "days", DAYS, 1, DAYS), query.peer(request)
         limit = query.integer(request, "limit", DEFAULT_PAGE, 1, MAX_PAGE)
-        offset = query.integer(request, "offset", 0, 0, _ANY_ID)
-        peer = query.peer(request)
-        ranking = self._link.ranking()
-        matches = [entry for entry in ranking.paths if peer in (None, entry.status.peer)]
-        end = offset + limit
-        return web.json_response(
-            {
-                "paths": [self._path(entry, ranking) for entry in matches[offset:end]],
-                "total": len(matches),
-                "next_offset": end if end < len(matches) else None,
-            }
-        )
+        peers = await self._link.gain.ask(lambda ledger: ledger.peers(days, peer, limit))
+        return web.json_response({"days": days, "peers": peers})
 
     async def history(self, request: web.Request) -> web.Response:
         path = find_path(self._link, request)
         seconds = query.integer(request, "seconds", 60, 1, 60)
         samples = self._runtime.congestion.history(path.id, seconds)
-        recent = [_plain(sample, _SAMPLE_FIELDS) for sample in samples]
+        recent = [_sample(sample) for sample in samples]
         return web.json_response({"id": path.id, "peer": path.peer, "samples": recent})
 
     async def act(self, request: web.Request) -> web.Response:
@@ -101,23 +139,54 @@ class Api:
             raise web.HTTPMethodNotAllowed(request.method, ["POST"])
         return web.json_response(await self._link.on_proxy_loop(work))
 
-    def _path(self, entry: RankedPath, ranking: Ranking) -> dict[str, Any]:
+    def _path(self, entry: RankedPath, survey: Survey) -> dict[str, Any]:
+        bottleneck = survey.bottlenecks.get(entry.status.bottleneck_id)
         return _plain(entry.status, _PATH_FIELDS) | {
             "local": is_own_address(entry.status.peer),
             "diagnosis": entry.diagnosis,
-            "straggler": entry is ranking.straggler,
+            "straggler": entry is survey.ranking.straggler,
+            "recent": _plain(entry.recent, _RECENT_FIELDS),
             "finding": finding(entry.recent, entry.diagnosis),
-            "action": action(entry.recent, entry.diagnosis, self._link.sender),
+            "action": action(entry.recent, entry.diagnosis, self._link.sender, bottleneck),
         }
 
 
 def find_path(link: ProxyLink, request: web.Request) -> PathStatus:
     """The path whose id the route names."""
     path_id = int(request.match_info["id"])
-    for entry in link.ranking().paths:
+    for entry in link.survey().ranking.paths:
         if entry.status.id == path_id:
             return entry.status
     raise web.HTTPNotFound(text=f"there is no path {path_id}: it may have expired")
+
+
+def _page(
+    request: web.Request, name: str, items: Sequence[T], show: Callable[[T], object]
+) -> web.Response:
+    offset = query.integer(request, "offset", 0, 0, _ANY_ID)
+    end = offset + query.integer(request, "limit", DEFAULT_PAGE, 1, MAX_PAGE)
+    return web.json_response(
+        {
+            name: [show(item) for item in items[offset:end]],
+            "total": len(items),
+            "next_offset": end if end < len(items) else None,
+        }
+    )
+
+
+def _bottleneck(bottleneck: BottleneckStatus) -> dict[str, Any]:
+    return _plain(bottleneck, _BOTTLENECK_FIELDS) | {
+        "path_ids": bottleneck.path_ids[:DEFAULT_PAGE],
+        "paths": len(bottleneck.path_ids),
+        "finding": bottleneck_finding(bottleneck),
+    }
+
+
+def _sample(sample: PathSample) -> dict[str, Any]:
+    # The three are smoothed over different times, so the slower can lag above the faster.
+    floor_us = min(sample.floor_us, sample.rtt_us)
+    ordered = {"floor_us": floor_us, "base_rtt_us": min(sample.base_rtt_us, floor_us)}
+    return _plain(sample, _SAMPLE_FIELDS) | {name: _plain_value(us) for name, us in ordered.items()}
 
 
 def _plain(record: object, names: list[str]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import json
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlencode
 
 from warpproxy.config import Address
@@ -36,14 +36,15 @@ class AdminClient:
         """The status, and the first page of paths."""
         return {"status": self.get("/api/v1/status"), **self.get("/api/v1/paths", limit=limit)}
 
-    def paths_to(self, peer: str, *, may_be_none: bool = False) -> list[dict[str, Any]]:
+    def find(self, peer: str, kind: Literal["paths", "peers"]) -> list[dict[str, Any]]:
+        """What the proxy has on an address or a name."""
+        pages = (self.get(f"/api/v1/{kind}", peer=address) for address in _resolve(peer))
+        return [item for page in pages for item in page[kind]]
+
+    def paths_to(self, peer: str) -> list[dict[str, Any]]:
         """The paths to an address or a name, of which there is at least one."""
-        paths = [
-            path
-            for address in _resolve(peer)
-            for path in self.get("/api/v1/paths", peer=address)["paths"]
-        ]
-        if not paths and not may_be_none:
+        paths = self.find(peer, "paths")
+        if not paths:
             raise WarpproxyError(
                 f"the proxy has no path to {peer}: `warpproxy top` lists the peers that it sends to"
             )

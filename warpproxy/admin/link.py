@@ -7,39 +7,32 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from warpproxy.admin.guard import Guard
+from warpproxy.admin.survey import Survey, Surveyor
 from warpproxy.diagnosis.explanation import Sender
-from warpproxy.diagnosis.paths import Ranking, rank
+from warpproxy.gain.component import Gain
 from warpproxy.runtime import Runtime
 
 T = TypeVar("T")
 
 HUNG_AFTER_S = 2.0
 HUNG = "the event loop does not answer"
-# Ranking is work under the GIL. Reuse keeps it to this share of a core, however many clients ask.
-_RANKING_CPU_SHARE = 0.05
 
 
 @dataclass
 class ProxyLink:
     runtime: Runtime
+    gain: Gain
     proxy_loop: asyncio.AbstractEventLoop
     guard: Guard
     started_s: float = field(default_factory=time.monotonic)
-    _ranking: Ranking | None = None
-    _ranking_expires_s: float = 0.0
+    _surveyor: Surveyor = field(default_factory=Surveyor)
 
     @property
     def sender(self) -> Sender:
         return Sender(self.runtime.congestion.algorithm, self.runtime.config.observe_only)
 
-    def ranking(self) -> Ranking:
-        if self._ranking is None or time.monotonic() >= self._ranking_expires_s:
-            began_s = time.thread_time()
-            congestion = self.runtime.congestion
-            self._ranking = rank(congestion.paths(), congestion.history)
-            cost_s = time.thread_time() - began_s
-            self._ranking_expires_s = time.monotonic() + cost_s / _RANKING_CPU_SHARE
-        return self._ranking
+    def survey(self) -> Survey:
+        return self._surveyor.survey(self.runtime)
 
     async def on_proxy_loop(self, work: Callable[[], Awaitable[T]]) -> T:
         async def run() -> T:

@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from warpproxy.admin.api import RELEASE
+from warpproxy.admin.bottleneck_metrics import BottleneckCollector
 from warpproxy.admin.interfaces import read_interfaces
 from warpproxy.admin.link import ProxyLink
 from warpproxy.admin.path_metrics import PathCollector
@@ -17,6 +18,7 @@ def build_registry(link: ProxyLink) -> CollectorRegistry:
     ProcessCollector(registry=registry)
     registry.register(_ProxyCollector(link))
     registry.register(PathCollector(link))
+    registry.register(BottleneckCollector(link))
     return registry
 
 

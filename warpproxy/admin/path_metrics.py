@@ -66,7 +66,7 @@ class PathCollector(Collector):
         self._counted: dict[str, dict[int, int]] = {}
 
     def collect(self) -> Iterator[Metric]:
-        ranking = self._link.ranking()
+        ranking = self._link.survey().ranking
         shown = self._slots.assign(ranking, self._link.runtime.config.admin.max_metric_paths)
         yield from self._all_paths(ranking.paths)
         yield GaugeMetricFamily(

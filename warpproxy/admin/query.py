@@ -25,3 +25,14 @@ def peer(request: web.Request) -> str | None:
     except ValueError:
         raise web.HTTPBadRequest(text="peer must be an IP address") from None
     return str((isinstance(address, IPv6Address) and address.ipv4_mapped) or address)
+
+
+def ids(request: web.Request, most: int) -> set[int] | None:
+    text = request.query.get("ids")
+    if text is None:
+        return None
+    if not re.fullmatch(f"[0-9]{{1,18}}(,[0-9]{{1,18}}){{0,{most - 1}}}", text):
+        raise web.HTTPBadRequest(
+            text=f"ids must be up to {most} whole numbers, with commas between"
+        )
+    return set(map(int, text.split(",")))

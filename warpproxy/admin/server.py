@@ -31,15 +31,13 @@ _HEADERS = {
     "Server": "warpproxy",
     "X-Content-Type-Options": "nosniff",
 }
-_ASSETS = {
-    "/": ("index.html", "text/html"),
-    "/static/dashboard.css": ("dashboard.css", "text/css"),
-    "/static/dashboard.js": ("dashboard.js", "text/javascript"),
-    "/static/chart.js": ("chart.js", "text/javascript"),
-    "/static/packets.js": ("packets.js", "text/javascript"),
-    "/static/units.js": ("units.js", "text/javascript"),
-    "/static/icon.svg": ("icon.svg", "image/svg+xml"),
+_CONTENT_TYPES = {
+    "css": "text/css",
+    "html": "text/html",
+    "js": "text/javascript",
+    "svg": "image/svg+xml",
 }
+_STATIC = files(__package__) / "static"
 
 
 async def serve(link: ProxyLink, listener: socket.socket, stop_request: Future[None]) -> None:
@@ -96,12 +94,16 @@ def _application(link: ProxyLink, recordings: Recordings) -> web.Application:
             web.get("/api/v1/status", api.status),
             web.get("/api/v1/flows", api.flows),
             web.get("/api/v1/paths", api.paths),
+            web.get("/api/v1/bottlenecks", api.bottlenecks),
+            web.get("/api/v1/gain", api.gain),
+            web.get("/api/v1/peers", api.peers),
             web.get("/api/v1/paths/{id:[0-9]{1,18}}/history", api.history),
             web.get(
                 "/api/v1/paths/{id:[0-9]{1,18}}/recording", recordings.stream, allow_head=False
             ),
             web.route("*", "/api/v1/{action}", api.act),
-            *(web.get(route, _asset(*asset)) for route, asset in _ASSETS.items()),
+            web.get("/", _asset("index.html")),
+            *(web.get(f"/static/{name}", _asset(name)) for name in _asset_names()),
         ]
     )
     return app
@@ -142,9 +144,14 @@ def _probe_answer(problem: str | None) -> web.Response:
     return web.Response(text=f"{problem or 'ok'}\n", status=status)
 
 
-def _asset(name: str, content_type: str) -> Callable[[web.Request], Awaitable[web.Response]]:
+def _asset_names() -> list[str]:
+    return [file.name for file in _STATIC.iterdir() if file.name.endswith((".css", ".js", ".svg"))]
+
+
+def _asset(name: str) -> Callable[[web.Request], Awaitable[web.Response]]:
     # Read now, so that an upgrade on disk cannot pair a new page with this old API.
-    body = (files(__package__) / "static" / name).read_bytes()
+    body = (_STATIC / name).read_bytes()
+    content_type = _CONTENT_TYPES[name.rpartition(".")[2]]
 
     async def asset(request: web.Request) -> web.Response:
         return web.Response(body=body, content_type=content_type, charset="utf-8")

@@ -13,6 +13,7 @@ COMMANDS = [
     "ecmp",
     "top",
     "explain",
+    "gain",
     "record",
     "replay",
 ]

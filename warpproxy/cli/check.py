@@ -19,10 +19,14 @@ if TYPE_CHECKING:
 @config_options
 def command(sources: "ConfigSources", file: Path | None, show: bool) -> None:
     """Validate a config, with the variables and flags that `run` would see."""
+    from warpproxy.diagnosis.lan import misplaced_limits
+
     sources = replace(sources, file=file or sources.file)
     config = sources.load()
     if not sources.file and not config.has_front_end:
         raise WarpproxyError("nothing to check: name a config file, or give the flags of `run`")
+    if warning := misplaced_limits(config):
+        click.echo(f"warning: {warning}", err=True)
     if show:
         click.echo(config.model_dump_json(indent=2))
     else:

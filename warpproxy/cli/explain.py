@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from warpproxy.cli.admin_options import with_admin_client
+from warpproxy.cli.site_words import site_in_words
+from warpproxy.diagnosis.units import duration, percent, size
 
 if TYPE_CHECKING:
     from warpproxy.admin.client import AdminClient
@@ -25,21 +27,29 @@ def command(client: "AdminClient", peer: str | None, as_json: bool) -> None:
     PEER is an address or a name. Without it, the worst paths are explained.
     """
     reports = client.packet_reports(peer)[:_MOST_PATHS]
+    status = client.get("/api/v1/status")
     if peer is None:
         page = client.get("/api/v1/paths", limit=_MOST_PATHS)
         paths = [path for path in page["paths"] if path["diagnosis"] not in _UNTROUBLED]
         paths = paths or page["paths"][:1]
+    elif not (reports or client.find(peer, "paths")) and (past := client.find(peer, "peers")):
+        answer = {"straggler": None, "paths": [], "packets": [], "history": past}
+        click.echo(
+            json.dumps(answer, indent=2) if as_json else "\n".join(map(_past_in_words, past))
+        )
+        return
     else:
-        paths = client.paths_to(peer, may_be_none=bool(reports))
+        paths = client.find(peer, "paths") if reports else client.paths_to(peer)
     if as_json:
         straggler = next((path["peer"] for path in paths if path["straggler"]), None)
-        click.echo(
-            json.dumps({"straggler": straggler, "paths": paths, "packets": reports}, indent=2)
-        )
+        answer = {"straggler": straggler, "paths": paths, "packets": reports}
+        site = {key: status.get(key) for key in ("uplink", "trouble")}
+        click.echo(json.dumps(answer | site, indent=2))
     elif paths or reports:
         # A download leaves our own sender idle, which is beside the point.
         paths = [path for path in paths if not reports or path["diagnosis"] != "idle"]
-        click.echo("\n".join([*map(_in_words, paths), *map(_report_in_words, reports)]))
+        lines = [*map(_in_words, paths), *map(_report_in_words, reports), *site_in_words(status)]
+        click.echo("\n".join(lines))
     else:
         click.echo("No paths yet: one appears for each peer that the proxy sends data to.")
 
@@ -53,3 +63,12 @@ def _in_words(path: dict[str, Any]) -> str:
 def _report_in_words(report: dict[str, Any]) -> str:
     name = click.style(report["peer"], bold=True)
     return f"{name} ({report['kind']}): {report['finding']} {report['action']}"
+
+
+def _past_in_words(peer: dict[str, Any]) -> str:
+    return (
+        f"{click.style(peer['peer'], bold=True)}: Nothing is sent to it now. Up to "
+        f"{peer['last_day']} it got {size(peer['delivered_bytes'])}, at a mean RTT of "
+        f"{duration(peer['rtt_us'])} with {percent(peer['loss_ratio'])} loss; "
+        f"{peer['congested_ratio']:.0%} met a queue, and {peer['jittery_ratio']:.0%} jitter."
+    )

@@ -13,7 +13,7 @@ from warpproxy.errors import WarpproxyError
 if TYPE_CHECKING:
     from warpproxy.admin.client import AdminClient
 
-_ROWS_BESIDE_PATHS = 8
+_ROWS_BESIDE_PATHS = 10
 
 
 @click.command("top")

@@ -6,6 +6,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from warpproxy.cli.site_words import site_in_words
 from warpproxy.diagnosis.units import duration, percent, rate
 
 _COLOURS = {
@@ -30,6 +31,8 @@ _COLUMNS: tuple[tuple[str, str, Any, int], ...] = (
     ("LIMIT", "limited_by", str, 92),
     ("FLOWS", "flows", str, 108),
     ("PATH", "id", str, 116),
+    ("BOTTLENECK", "bottleneck_id", str, 128),
+    ("STATE", "state", str, 138),
 )
 
 
@@ -41,11 +44,12 @@ def render(snapshot: dict[str, Any], width: int) -> Group:
     table.add_column("DIAGNOSIS", no_wrap=True)
     for heading, *_ in columns:
         table.add_column(heading, justify="right", no_wrap=True)
-    for path in paths:
+    # The figures that the diagnosis rests on, in place of those of this instant.
+    for path in (each | each.get("recent", {}) for each in paths):
         table.add_row(
             Text(path["peer"], style="bold" if path["straggler"] else ""),
             Text(path["diagnosis"].replace("_", " "), style=_COLOURS.get(path["diagnosis"], "")),
-            *(Text(write(path[field] or 0)) for _, field, write, _ in columns),
+            *(Text(write(path.get(field) or 0)) for _, field, write, _ in columns),
         )
     return Group(_heading(status, len(paths), snapshot["total"]), Text(), table)
 
@@ -61,6 +65,8 @@ def _heading(status: dict[str, Any], shown: int, total: int) -> Text:
         text.append(f"\nNot ready: {status['not_ready_reason']}", "red")
     if status["fallback_reason"]:
         text.append(f"\nFallback: {status['fallback_reason']}", "yellow")
+    for words in site_in_words(status):
+        text.append(f"\n{words}")
     if straggler := status["straggler"]:
         text.append(f"\nStraggler: {straggler['peer']}. ", "bold").append(straggler["finding"])
     return text

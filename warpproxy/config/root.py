@@ -1,12 +1,14 @@
 """The top level of the config."""
 
 from collections import Counter
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from warpproxy.config.admin import AdminConfig
 from warpproxy.config.capture import CaptureConfig
+from warpproxy.config.gain import GainConfig
 from warpproxy.config.packets import PacketsConfig
 from warpproxy.config.paths import PathConfig, Timestamps
 from warpproxy.config.relay import RelayConfig
@@ -21,7 +23,7 @@ MAX_PATHS = 4096
 class Config(Section):
     """Every setting of a running proxy."""
 
-    restart_only = ("congestion", "observe_only")
+    restart_only = ("congestion", "observe_only", "state_dir")
 
     version: int = FORMAT_VERSION
     forward: tuple[ForwardValue, ...] = Field(default=(), max_length=MAX_FORWARDS)
@@ -31,11 +33,14 @@ class Config(Section):
     drain_timeout_s: float = Field(default=30, ge=0, le=86400)
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
     log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
+    #: Where history is kept. Unset: systemd's StateDirectory=, or else only in memory.
+    state_dir: Path | None = None
     path: tuple[PathConfig, ...] = Field(default=(), max_length=MAX_PATHS)
     capture: CaptureConfig = CaptureConfig()
     packets: PacketsConfig = PacketsConfig()
     relay: RelayConfig = RelayConfig()
     admin: AdminConfig = AdminConfig()
+    gain: GainConfig = GainConfig()
 
     @property
     def has_front_end(self) -> bool:
@@ -57,4 +62,12 @@ class Config(Section):
             for value, count in values.items():
                 if count > 1:
                     raise ValueError(f"more than one {what} {value}: keep one")
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_holdout_without_capture(self) -> Self:
+        if self.gain.holdout and self.forward and not self.capture.is_on:
+            raise ValueError(
+                "--holdout needs --gateway or --sidecar: a forwarded connection has no direct way"
+            )
         return self

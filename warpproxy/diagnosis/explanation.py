@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from typing import assert_never
 
 from warpproxy.congestion import Limiter, PathStatus
+from warpproxy.congestion.status import BottleneckStatus
 from warpproxy.diagnosis.paths import NOTABLE_LOSS_RATIO, Diagnosis
 from warpproxy.diagnosis.units import duration, percent, rate
-
-_SEGMENT_BITS = 1448 * 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +63,12 @@ def finding(path: PathStatus, diagnosis: Diagnosis) -> str:
             assert_never(diagnosis)
 
 
-def action(path: PathStatus, diagnosis: Diagnosis, sender: Sender) -> str:
+def action(
+    path: PathStatus,
+    diagnosis: Diagnosis,
+    sender: Sender,
+    bottleneck: BottleneckStatus | None = None,
+) -> str:
     match diagnosis:
         case Diagnosis.IDLE | Diagnosis.HEALTHY:
             return "There is nothing to do."
@@ -74,6 +78,9 @@ def action(path: PathStatus, diagnosis: Diagnosis, sender: Sender) -> str:
             return "warpproxy cannot speed this up: check the peer's application and its buffers."
     # The pacing rate swings with every probe and drain, around this.
     pace = f"about {rate(path.capacity_bps)}"
+    if bottleneck and len(bottleneck.path_ids) > 1:
+        sharers = f"the {len(bottleneck.path_ids)} paths behind bottleneck {bottleneck.id}"
+        pace = f"about {rate(bottleneck.capacity_bps)} for {sharers}"
     if sender.observe_only:
         return f"warpproxy only observes while {sender.algorithm} sends; it would pace at {pace}."
     if sender.algorithm != "warp":
@@ -81,30 +88,13 @@ def action(path: PathStatus, diagnosis: Diagnosis, sender: Sender) -> str:
     if diagnosis is Diagnosis.FULL:
         return f"warpproxy paces at {pace} and probes for more."
     if diagnosis in (Diagnosis.CONGESTION, Diagnosis.BOTH):
-        if path.state == "compete":
+        if bottleneck and bottleneck.has_rivals:
             return f"The queue is other traffic's, so warpproxy competes for a fair share: {pace}."
         return f"warpproxy backs off to drain the queue, and paces at {pace}."
     holding = f"warpproxy holds its window and paces at {pace}"
-    cubic_bps = cubic_estimate_bps(path, diagnosis)
-    if cubic_bps is not None and 2 * cubic_bps < path.delivery_rate_bps:
-        return f"{holding}, where CUBIC would get an estimated {rate(cubic_bps)} at this loss."
     if path.limited_by is Limiter.SENDER:
         return f"{holding}, which is more than the application sends."
     return f"{holding}."
-
-
-def cubic_estimate_bps(path: PathStatus, diagnosis: Diagnosis) -> float | None:
-    """What stock CUBIC flows would average at this loss, if the loss is not of our own making.
-
-    CUBIC's response function (C = 0.4, beta = 0.7), or Reno's where that is higher.
-    """
-    if diagnosis not in (Diagnosis.JITTER, Diagnosis.LOSS) or not _is_lossy(path):
-        return None
-    rtt_s = max(path.rtt_us, 1.0) / 1e6
-    window_segments: float = max(
-        1.22 / path.loss_ratio**0.5, 1.054 * (rtt_s / path.loss_ratio) ** 0.75
-    )
-    return max(path.flows, 1) * window_segments * _SEGMENT_BITS / rtt_s
 
 
 def _is_lossy(path: PathStatus) -> bool:

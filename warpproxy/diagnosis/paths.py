@@ -1,6 +1,6 @@
 """What is wrong with each path, which is worst, and which peer the others wait for."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from statistics import fmean
@@ -46,6 +46,16 @@ class RankedPath:
     recent: PathStatus
     diagnosis: Diagnosis
     severity: float
+    #: The peer is on our side of the uplink: this host, or a client on the LAN.
+    is_inside: bool = False
+
+    @property
+    def is_busy_outside(self) -> bool:
+        return not self.is_inside and self.diagnosis is not Diagnosis.IDLE
+
+    @property
+    def is_troubled(self) -> bool:
+        return self.severity >= _LEAST_STRAGGLER_SEVERITY
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,19 +87,23 @@ def diagnose(path: PathStatus) -> Diagnosis:
 def rank(
     paths: Iterable[PathStatus],
     history: Callable[[int, float], Sequence[PathSample]] = lambda *_: (),
+    is_inside: Callable[[PathStatus], bool] = lambda _: False,
+    rivalled: Container[int] = (),
 ) -> Ranking:
-    ranked = sorted((_judge(path, path) for path in paths), key=_worst_first)
+    """`rivalled` holds the ids of the bottlenecks whose queue is other traffic's."""
+
+    def judge(status: PathStatus, recent: PathStatus) -> RankedPath:
+        diagnosis = diagnose(recent)
+        severity = _severity(recent, diagnosis, has_rivals=status.bottleneck_id in rivalled)
+        return RankedPath(status, recent, diagnosis, severity, is_inside(status))
+
+    ranked = sorted((judge(path, path) for path in paths), key=_worst_first)
     for index, entry in enumerate(ranked[:_STEADIED_PATHS]):
         if entry.diagnosis is not Diagnosis.IDLE:
             samples = history(entry.status.id, _RECENT_S)
-            ranked[index] = _judge(entry.status, _averaged(entry.status, samples))
+            ranked[index] = judge(entry.status, _averaged(entry.status, samples))
     ranked.sort(key=_worst_first)
     return Ranking(ranked, _straggler(ranked))
-
-
-def _judge(status: PathStatus, recent: PathStatus) -> RankedPath:
-    diagnosis = diagnose(recent)
-    return RankedPath(status, recent, diagnosis, _severity(recent, diagnosis))
 
 
 def _worst_first(entry: RankedPath) -> tuple[float, int]:
@@ -121,7 +135,7 @@ def _averaged(path: PathStatus, recent: Sequence[PathSample]) -> PathStatus:
     )
 
 
-def _severity(path: PathStatus, diagnosis: Diagnosis) -> float:
+def _severity(path: PathStatus, diagnosis: Diagnosis, *, has_rivals: bool) -> float:
     """0 when idle. Above that, roughly the share of delay and of rate that the path wastes."""
     match diagnosis:
         case Diagnosis.IDLE:
@@ -139,15 +153,15 @@ def _severity(path: PathStatus, diagnosis: Diagnosis) -> float:
     harm = delay_share + min(10 * path.loss_ratio, 0.5)
     if path.limited_by is Limiter.SENDER:
         harm *= 0.1 if path.delivery_rate_bps < _TRICKLE_BPS else 0.5
-    if diagnosis is Diagnosis.CONGESTION and _is_slight(path):
+    if diagnosis is Diagnosis.CONGESTION and _is_slight(path, has_rivals=has_rivals):
         harm = min(harm, _LEAST_STRAGGLER_SEVERITY / 2)
     return round(0.03 + harm, 2)
 
 
-def _is_slight(congested: PathStatus) -> bool:
+def _is_slight(congested: PathStatus, *, has_rivals: bool) -> bool:
     """A queue that comes and goes, or a short one with no rival behind it."""
     return congested.confidence < _LASTING_SHARE or (
-        congested.state != "compete" and congested.queue_us < congested.base_rtt_us / 2
+        not has_rivals and congested.queue_us < congested.base_rtt_us / 2
     )
 
 
@@ -155,9 +169,11 @@ def _straggler(ranked: Sequence[RankedPath]) -> RankedPath | None:
     if not ranked:
         return None
     worst = ranked[0]
-    if worst.severity < _LEAST_STRAGGLER_SEVERITY:
+    if not worst.is_troubled:
         return _slowest_link(ranked)
-    runner_up = next((other for other in ranked if other.status.peer != worst.status.peer), None)
+    # Our own clients, and peers that get nothing, are no measure of how good a path could be.
+    others = (other for other in ranked if other.status.peer != worst.status.peer)
+    runner_up = next((other for other in others if other.is_busy_outside), None)
     if runner_up is None or worst.severity < _STRAGGLER_MARGIN * runner_up.severity:
         return None
     return worst
@@ -166,10 +182,13 @@ def _straggler(ranked: Sequence[RankedPath]) -> RankedPath | None:
 def _slowest_link(ranked: Sequence[RankedPath]) -> RankedPath | None:
     """Among clean links that are all full, the one that is much narrower than the rest."""
     full = sorted(
-        (entry for entry in ranked if entry.diagnosis is Diagnosis.FULL),
+        (entry for entry in ranked if entry.diagnosis is Diagnosis.FULL and not entry.is_inside),
         key=lambda entry: entry.status.delivery_rate_bps,
     )
     if len(full) < 2 or full[0].status.peer == full[1].status.peer:
         return None
+    shared_id = full[0].status.bottleneck_id
+    if shared_id and any(entry.status.bottleneck_id == shared_id for entry in full[1:]):
+        return None  # It has a smaller share of one link, and no narrower link.
     slowest_bps, next_bps = (entry.status.delivery_rate_bps for entry in full[:2])
     return full[0] if _STRAGGLER_MARGIN * slowest_bps < next_bps else None

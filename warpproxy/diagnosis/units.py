@@ -20,5 +20,16 @@ def percent(ratio: float) -> str:
     return f"{_short(ratio * 100)}%"
 
 
+def size(value_bytes: float) -> str:
+    for scale, unit in ((1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "KB")):
+        if value_bytes >= scale * 0.9995:
+            return f"{_short(value_bytes / scale)} {unit}"
+    return f"{value_bytes:.0f} B"
+
+
+def factor(ratio: float) -> str:
+    return f"{ratio:.2f}x" if ratio < 1.995 else f"{_short(ratio)}x"
+
+
 def _short(value: float) -> str:
     return f"{value:.1f}" if 0 < value < 9.95 else f"{value:.0f}"

@@ -3,7 +3,9 @@
 import { duration, rate } from "./units.js";
 
 const MARGIN = { left: 52, right: 4, top: 9, bottom: 28 };
+const NARROW_PX = 320;
 const GAP_S = 1; // Samples further apart than this are not joined: the path was idle.
+const KEY_STEPS_S = { ArrowLeft: 1, ArrowDown: 1, ArrowRight: -1, ArrowUp: -1, Home: Infinity, End: -Infinity };
 
 function shape(tag, attributes, text = "") {
   const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -34,15 +36,29 @@ function stretches(samples) {
 
 export class Chart {
   constructor(figure) {
+    this.figure = figure;
     this.svg = figure.querySelector("svg");
     this.tooltip = figure.querySelector("output");
     this.samples = [];
     this.spanS = 60;
-    this.pointerX = null;
-    figure.addEventListener("pointermove", (event) => {
-      this.point(event.clientX - this.svg.getBoundingClientRect().left);
+    this.cursorAgeS = null;
+    const follow = ({ clientX }) => {
+      const fromRight = this.right - (clientX - this.svg.getBoundingClientRect().left);
+      this.point((fromRight / (this.right - MARGIN.left)) * this.spanS);
+    };
+    figure.addEventListener("pointermove", follow);
+    figure.addEventListener("pointerdown", follow);
+    // A finger leaves at the end of each tap, and its reading stays until the focus moves.
+    figure.addEventListener("pointerleave", ({ pointerType }) => pointerType === "mouse" && this.point(null));
+    figure.addEventListener("focus", () => this.point(this.cursorAgeS ?? 0));
+    figure.addEventListener("blur", () => this.point(null));
+    figure.addEventListener("keydown", (event) => {
+      if (event.key === "Escape") this.point(null);
+      if (!(event.key in KEY_STEPS_S) || !this.samples.length) return;
+      event.preventDefault();
+      const within = (ageS) => Math.min(Math.max(ageS, this.samples.at(-1).age_s), this.samples[0].age_s);
+      this.point(within(within(this.cursorAgeS ?? 0) + KEY_STEPS_S[event.key]));
     });
-    figure.addEventListener("pointerleave", () => this.point(null));
   }
 
   x(ageS) {
@@ -79,7 +95,7 @@ export class Chart {
     this.cursor = shape("path", { class: "cursor" });
     shapes.push(shape("path", { class: "base", d: base }), shape("path", { class: "floor", d: floor }));
     this.svg.replaceChildren(...shapes, this.cursor);
-    this.point(this.pointerX);
+    this.point(this.cursorAgeS);
   }
 
   axes(topUs, y, height) {
@@ -91,19 +107,20 @@ export class Chart {
         shape("text", label, us ? duration(us) : "0"),
       );
     }
-    ["end", "middle", "middle", "start"].forEach((anchor, third) => {
-      const ageS = (third * this.spanS) / 3;
+    const anchors = this.right < NARROW_PX ? ["end", "start"] : ["end", "middle", "middle", "start"];
+    anchors.forEach((anchor, index) => {
+      const ageS = (index * this.spanS) / (anchors.length - 1);
       const label = { x: this.x(ageS), y: height - 4, "text-anchor": anchor };
       shapes.push(shape("text", label, ageS ? `${ageS} s ago` : "now"));
     });
     return shapes;
   }
 
-  point(pointerX) {
-    this.pointerX = pointerX;
-    this.tooltip.hidden = pointerX === null || !this.samples.length;
+  point(ageS) {
+    this.cursorAgeS = ageS;
+    this.tooltip.hidden = ageS === null || !this.samples.length;
     if (this.tooltip.hidden) return this.cursor?.removeAttribute("d");
-    const distance = (sample) => Math.abs(this.x(sample.age_s) - pointerX);
+    const distance = (sample) => Math.abs(sample.age_s - ageS);
     const nearest = this.samples.reduce((a, b) => (distance(a) <= distance(b) ? a : b));
     const x = this.x(nearest.age_s);
     this.cursor.setAttribute("d", `M${x},${MARGIN.top}V${this.bottom}`);
@@ -111,7 +128,9 @@ export class Chart {
       `${nearest.age_s.toFixed(1)} s ago: ${nearest.verdict}\n` +
       `RTT ${duration(nearest.rtt_us)}, floor ${duration(nearest.floor_us)}\n` +
       rate(nearest.delivery_rate_bps);
+    this.figure.ariaValueNow = -Math.round(nearest.age_s);
+    this.figure.ariaValueText = this.tooltip.textContent;
     const width = this.tooltip.offsetWidth;
-    this.tooltip.style.left = `${x + width + 10 > this.right ? x - width - 10 : x + 10}px`;
+    this.tooltip.style.left = `${Math.max(x + width + 10 > this.right ? x - width - 10 : x + 10, 0)}px`;
   }
 }

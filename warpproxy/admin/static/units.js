@@ -25,3 +25,12 @@ export function uptime(seconds) {
   }
   return `${Math.floor(seconds)} s`;
 }
+
+export function size(bytes) {
+  for (const [scale, unit] of [[1e12, "TB"], [1e9, "GB"], [1e6, "MB"], [1e3, "KB"]]) {
+    if (bytes >= scale * 0.9995) return `${short(bytes / scale)} ${unit}`;
+  }
+  return `${bytes} B`;
+}
+
+export const factor = (ratio) => `${ratio < 1.995 ? ratio.toFixed(2) : short(ratio)}×`;

@@ -1,0 +1,10 @@
+BEGIN TRANSACTION;
+CREATE TABLE bypassed (network NOT NULL, until_s NOT NULL, PRIMARY KEY (network)) WITHOUT ROWID;
+INSERT INTO "bypassed" VALUES('198.51.100.0/24',1728003600.0);
+CREATE TABLE gain (day NOT NULL, peer NOT NULL, network NOT NULL, size NOT NULL, holdout_percent NOT NULL, is_upload NOT NULL, is_proxied NOT NULL, bytes NOT NULL, contended NOT NULL, rate_count NOT NULL, rate_total NOT NULL, rate_squares NOT NULL, rtt_count NOT NULL, rtt_total NOT NULL, rtt_squares NOT NULL, connect_count NOT NULL, connect_total NOT NULL, connect_squares NOT NULL, PRIMARY KEY (day, peer, network, size, holdout_percent, is_upload, is_proxied)) WITHOUT ROWID;
+INSERT INTO "gain" VALUES(20000,'192.0.2.7','192.0.2.0/24',1000000,50.0,1,0,40000000,0,20,3.18208018860969161774e+02,5.06386008627188766682e+03,20,2.12476103164977331511e+02,2257.30665201607,0,0,0);
+INSERT INTO "gain" VALUES(20000,'192.0.2.7','192.0.2.0/24',1000000,50.0,1,1,40000000,0,20,3.39005384817399317391e+02,5.74673254378413821521e+03,20,2.16701239628369506811e+02,2.34797317164777632559e+03,0,0,0);
+CREATE TABLE peers (day NOT NULL, peer NOT NULL, bytes NOT NULL, retransmitted_packets NOT NULL, congested_bytes NOT NULL, jittery_bytes NOT NULL, weighted_rtt_us NOT NULL, weighted_queue_us NOT NULL, weighted_jitter_us NOT NULL, weighted_loss_ratio NOT NULL, PRIMARY KEY (day, peer)) WITHOUT ROWID;
+INSERT INTO "peers" VALUES(20000,'10.0.0.1',5000,0,5000,0,200000000.0,175000000.0,0,0);
+COMMIT;
+PRAGMA user_version = 1;

@@ -1,0 +1,20 @@
+"""What `explain` and `top` say of the site as a whole."""
+
+from collections.abc import Iterator
+from typing import Any
+
+_OPENINGS = {"full": "The uplink is full", "not_full": "The uplink is not full"}
+
+
+def site_in_words(status: dict[str, Any]) -> Iterator[str]:
+    """Nothing for an older proxy, such as one that is about to be upgraded."""
+    uplink, trouble = status.get("uplink"), status.get("trouble")
+    if uplink and uplink["state"] in _OPENINGS:
+        bottleneck = uplink["bottleneck"]
+        name = f" (bottleneck {bottleneck['id']})" if bottleneck else ""
+        words = f"{_OPENINGS[uplink['state']]}{name}. {uplink['summary']}"
+        if bottleneck and bottleneck["reason"]:
+            words += f" State {bottleneck['state']}: {bottleneck['reason'].removesuffix('.')}."
+        yield words
+    if trouble and trouble["scope"] == "uplink":
+        yield trouble["summary"]

@@ -1,0 +1,1 @@
+"""Is the proxy helping? A control group, the measurement of both groups, and their history."""

@@ -1,0 +1,85 @@
+"""A comparison as the API gives it: figures, a verdict and a sentence."""
+
+from enum import StrEnum
+from typing import Any
+
+from warpproxy.diagnosis.units import duration, factor, rate
+from warpproxy.gain.estimate import LEAST_SAMPLES, Estimate
+from warpproxy.gain.tally import Comparison
+
+#: A smaller difference is called none, however sure it is.
+_NOTABLE_DIFFERENCE = 0.05
+#: Of the samples of either group.
+_NOTABLE_CONTENTION = 0.2
+SHARED_BOTTLENECK = (
+    "The two groups ran side by side on a link that may have been full. What one took, the other "
+    "lacked, so the ratio can be far from that of proxying everything against proxying nothing."
+)
+
+
+class Outcome(StrEnum):
+    TOO_FEW_SAMPLES = "too_few_samples"
+    FASTER = "faster"
+    NO_GAIN = "no_gain"
+    SLOWER = "slower"
+
+
+def describe(comparison: Comparison) -> dict[str, Any]:
+    speed = comparison.estimate(lambda tally: tally.rate)
+    groups = [comparison.group(is_proxied=is_proxied) for is_proxied in (True, False)]
+    counts = [sum(tally.rate.count for tally in group) for group in groups]
+    contended = [sum(tally.contended for tally in group) for group in groups]
+    delay = comparison.estimate(lambda tally: tally.rtt)
+    return {
+        "ratio": speed and round(speed.ratio, 4),
+        "low": speed and round(speed.low, 4),
+        "high": speed and round(speed.high, 4),
+        "verdict": _outcome(speed),
+        "summary": _in_words(speed, delay, counts),
+        "proxied_bps": speed and round(speed.direct * speed.ratio),
+        "direct_bps": speed and round(speed.direct),
+        "proxied_samples": counts[0],
+        "direct_samples": counts[1],
+        "bytes": sum(tally.bytes for group in groups for tally in group),
+        "added_delay": _added(delay),
+        "added_connect_time": _added(comparison.estimate(lambda tally: tally.connect)),
+        "shared_bottleneck": any(
+            part > _NOTABLE_CONTENTION * whole
+            for part, whole in zip(contended, counts, strict=True)
+        ),
+    }
+
+
+def _outcome(speed: Estimate | None) -> Outcome:
+    if speed is None:
+        return Outcome.TOO_FEW_SAMPLES
+    if speed.low <= 1 <= speed.high or abs(speed.ratio - 1) < _NOTABLE_DIFFERENCE:
+        return Outcome.NO_GAIN
+    return Outcome.FASTER if speed.ratio > 1 else Outcome.SLOWER
+
+
+def _added(delay: Estimate | None) -> dict[str, int] | None:
+    if delay is None:
+        return None
+    ratios = {"us": delay.ratio, "low_us": delay.low, "high_us": delay.high}
+    return {name: round(delay.direct * (ratio - 1)) for name, ratio in ratios.items()}
+
+
+def _in_words(speed: Estimate | None, delay: Estimate | None, counts: list[int]) -> str:
+    if speed is None:
+        return (
+            f"Too few samples: {counts[0]} proxied and {counts[1]} direct, and it takes "
+            f"{LEAST_SAMPLES} of each with the same direction and holdout."
+        )
+    opening = {Outcome.FASTER: "Faster", Outcome.NO_GAIN: "No gain", Outcome.SLOWER: "Slower"}
+    words = (
+        f"{opening[_outcome(speed)]}: a typical transfer runs at {factor(speed.ratio)} the speed "
+        f"of a direct one (95% interval {factor(speed.low)} to {factor(speed.high)}), "
+        f"{rate(speed.direct * speed.ratio)} against {rate(speed.direct)}."
+    )
+    if delay is None:
+        return words
+    if delay.low <= 1 <= delay.high:
+        return f"{words} Uploads see no added delay."
+    change = duration(delay.direct * abs(delay.ratio - 1))
+    return f"{words} Uploads see {change} {'more' if delay.ratio > 1 else 'less'} delay."

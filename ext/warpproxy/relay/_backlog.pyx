@@ -113,7 +113,7 @@ cdef Demand demand_of(Leg *source, const linux.tcp_info *sent) noexcept nogil:
     )
     demand.least_receive_bytes = <int64_t>MIN_RECEIVE_SEGMENTS * received.tcpi_advmss
     demand.source_is_paused = source.waited and received.tcpi_last_data_recv > 0
-    demand.autotune = received.tcpi_min_rtt >= NEAR_RTT_US and not source.waited
+    demand.source_is_far = received.tcpi_min_rtt >= NEAR_RTT_US
     return demand
 
 

@@ -32,7 +32,7 @@ cdef bint size_buffers(Worker *worker, Leg *source, Leg *sink, Demand *demand) n
     """True if there is not enough for the demand, which is then lowered."""
     cdef Buffer receive = read_buffer(source.fd, SO_RCVBUF)
     cdef Buffer send = read_buffer(sink.fd, SO_SNDBUF)
-    cdef int64_t receive_bytes = next_receive_bytes(receive, demand)
+    cdef int64_t receive_bytes = next_receive_bytes(worker, receive, demand)
     # A socket is writable while a third of its buffer is free, and packets add their overhead.
     cdef int64_t send_bytes = min(2 * (send.used_bytes + demand.unsent_bytes), MAX_BUFFER_BYTES)
 
@@ -49,16 +49,20 @@ cdef bint size_buffers(Worker *worker, Leg *source, Leg *sink, Demand *demand) n
 
     if rationed or send_bytes > send.size_bytes:
         resize(worker, sink.fd, SO_SNDBUF, send.size_bytes, send_bytes)
-    set_receive_buffer(worker, source, &receive, receive_bytes, demand.autotune and not rationed)
+    cdef bint autotune = demand.source_is_far and not (source.waited or rationed)
+    set_receive_buffer(worker, source, &receive, receive_bytes, autotune)
     reserve(worker, source, footprint_bytes(source, receive, send) + demand.unsent_bytes)
     return rationed
 
 
-cdef int64_t next_receive_bytes(Buffer receive, Demand *demand) noexcept nogil:
+cdef int64_t next_receive_bytes(Worker *worker, Buffer receive, Demand *demand) noexcept nogil:
     cdef int64_t least_bytes = min(demand.least_receive_bytes, RECEIVE_ALLOWANCE_BYTES)
     cdef int64_t wanted_bytes = max(demand.receive_bytes, least_bytes)
     if wanted_bytes > receive.size_bytes:
         return wanted_bytes
+    # We could not undo it, and autotuning grows a buffer only for a rate that it has not seen yet.
+    if demand.source_is_far and receive.size_bytes > worker.settings.largest_receive_buffer_bytes:
+        return receive.size_bytes
     # An offered window cannot be taken back, and what no longer fits is dropped. So a buffer
     # shrinks only when it is full, which is also the only time that its size delays anything, and
     # by no more than we are about to read.
@@ -71,6 +75,7 @@ cdef int64_t next_receive_bytes(Buffer receive, Demand *demand) noexcept nogil:
 cdef void set_receive_buffer(
     Worker *worker, Leg *leg, Buffer *receive, int64_t size_bytes, bint autotune
 ) noexcept nogil:
+    cdef bint window_is_open = receive.used_bytes < receive.size_bytes // 4
     if size_bytes != receive.size_bytes:
         leg.clamp_is_lifted = False
         leg.window = WINDOW_FREE
@@ -85,7 +90,7 @@ cdef void set_receive_buffer(
         set_lock(leg.fd, linux.RCVBUF_LOCK, not autotune)
     # Only autotuning raises the window's clamp with the buffer. Before Linux 6.7, setting it while
     # the window is shut keeps it shut for good.
-    if not leg.clamp_is_lifted and receive.used_bytes < receive.size_bytes // 4 and not leg.waited:
+    if window_is_open and not leg.clamp_is_lifted:
         leg.clamp_is_lifted = True
         set_option(leg.fd, linux.IPPROTO_TCP, linux.TCP_WINDOW_CLAMP, receive.size_bytes)
 
@@ -142,20 +147,24 @@ cdef bint resize(
 ) noexcept nogil:
     """False if that takes CAP_NET_ADMIN and we lack it. Autotuning then does what it can."""
     cdef bint sending = option == SO_SNDBUF
-    cdef int half = new_bytes // 2  # The kernel doubles it.
-    cdef int forced = linux.SO_SNDBUFFORCE if sending else linux.SO_RCVBUFFORCE
-    if linux.setsockopt(fd, SOL_SOCKET, forced, &half, sizeof(half)) == 0:
-        return True
     cdef int most_bytes = (
-        worker.settings.plain_send_buffer_bytes if sending
-        else worker.settings.plain_receive_buffer_bytes
+        worker.settings.largest_send_buffer_bytes if sending
+        else worker.settings.largest_receive_buffer_bytes
     )
     if new_bytes < old_bytes or old_bytes < most_bytes:
-        set_option(fd, SOL_SOCKET, option, half)
+        set_buffer(fd, option, new_bytes)
     if new_bytes < old_bytes or new_bytes <= most_bytes:
         return True
     set_lock(fd, linux.SNDBUF_LOCK if sending else linux.RCVBUF_LOCK, False)
     return False
+
+
+cdef void set_buffer(int fd, int option, int size_bytes) noexcept nogil:
+    """Without CAP_NET_ADMIN it stops at twice net.core.wmem_max or rmem_max."""
+    cdef int half = size_bytes // 2  # The kernel doubles it.
+    cdef int forced = linux.SO_SNDBUFFORCE if option == SO_SNDBUF else linux.SO_RCVBUFFORCE
+    if linux.setsockopt(fd, SOL_SOCKET, forced, &half, sizeof(half)) < 0:
+        set_option(fd, SOL_SOCKET, option, half)
 
 
 cdef void set_lock(int fd, int lock, bint locked) noexcept nogil:
@@ -164,10 +173,10 @@ cdef void set_lock(int fd, int lock, bint locked) noexcept nogil:
     set_option(fd, SOL_SOCKET, SO_BUF_LOCK, locks | lock if locked else locks & ~lock)
 
 
-cdef int largest_plain_buffer_bytes(int option) noexcept nogil:
-    """What net.core.wmem_max or rmem_max allows. A container may not be able to read them."""
+cdef int largest_buffer_bytes(int option) noexcept nogil:
+    """Found by trying, since a container may not be able to read the limits."""
     cdef int fd = linux.socket(linux.AF_INET, linux.SOCK_STREAM | linux.SOCK_CLOEXEC, 0)
-    set_option(fd, SOL_SOCKET, option, INT_MAX)
+    set_buffer(fd, option, INT_MAX)
     cdef int size_bytes = get_option(fd, SOL_SOCKET, option)
     linux.close(fd)
     return size_bytes

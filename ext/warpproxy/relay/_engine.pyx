@@ -13,7 +13,7 @@ from libc.string cimport memcpy, memset
 
 cimport warpproxy.relay.linux as linux
 from warpproxy.relay._balance cimport move_busy_flows
-from warpproxy.relay._buffers cimport largest_plain_buffer_bytes, reserve_as_found
+from warpproxy.relay._buffers cimport largest_buffer_bytes, reserve_as_found
 from warpproxy.relay._flow cimport end_flow, mature, open_flow
 from warpproxy.relay._forward cimport watch_listener
 from warpproxy.relay._legs cimport prepare_leg, read_peer, set_congestion
@@ -76,8 +76,8 @@ cdef class Engine:
         memset(&settings, 0, sizeof(settings))
         settings.max_flows = budget.max_flows
         settings.max_buffer_bytes = budget.max_buffer_bytes
-        settings.plain_send_buffer_bytes = largest_plain_buffer_bytes(linux.SO_SNDBUF)
-        settings.plain_receive_buffer_bytes = largest_plain_buffer_bytes(linux.SO_RCVBUF)
+        settings.largest_send_buffer_bytes = largest_buffer_bytes(linux.SO_SNDBUF)
+        settings.largest_receive_buffer_bytes = largest_buffer_bytes(linux.SO_RCVBUF)
         settings.pipe_bytes = config.pipe_bytes
         settings.splice = config.splice
         settings.batch_delay_us = config.batch_delay_us

@@ -57,9 +57,9 @@ cdef enum Outcome:
 cdef struct Settings:
     long max_flows
     int64_t max_buffer_bytes
-    # The largest that can be set without CAP_NET_ADMIN.
-    int plain_send_buffer_bytes
-    int plain_receive_buffer_bytes
+    # That we are allowed to set.
+    int largest_send_buffer_bytes
+    int largest_receive_buffer_bytes
     int max_pipes
     int pipe_bytes
     bint splice

@@ -24,7 +24,7 @@ export LD_LIBRARY_PATH := $(UNPACKED)/usr/lib/$(MULTIARCH):$(UNPACKED)/lib/$(MUL
 # Compiled modules whose .pyi is held against the module itself.
 STUB_CHECKED := $(wildcard ext/warpproxy/relay/*.pyx ext/warpbench/relaybench/*.pyx)
 
-.PHONY: demo test test-guest test-fleet sanitize lint clean
+.PHONY: demo test test-capture test-upgrade test-guest test-fleet sanitize lint clean
 
 demo:
 	@$(PYTHON) scripts/bootstrap.py $(DEMO_PACKAGES)
@@ -35,11 +35,30 @@ test:
 		--unpack $(TEST_UNPACKED)
 	.venv/bin/pytest -ra $(ARGS)
 
-# What needs netem or IPsec, on Debian's 6.1 kernel in QEMU.
+# Random socket behaviour on random hosts against a direct connection, and a real WireGuard.
+test-capture:
+	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) \
+		--optional conntrack procps wireguard-go wireguard-tools
+	.venv/bin/pytest -ra tests/capture/check_differential.py tests/capture/check_wireguard.py $(ARGS)
+
+# A live upgrade from the first release, which is built once from the history.
+RELEASE_COMMIT := 107e455
+RELEASED ?= $(CURDIR)/build/released/.venv/bin/warpproxy
+test-upgrade: $(RELEASED)
+	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) --optional conntrack
+	RELEASED=$(RELEASED) .venv/bin/pytest -ra tests/capture/check_upgrade.py $(ARGS)
+
+$(CURDIR)/build/released/.venv/bin/warpproxy:
+	mkdir -p build/released
+	git archive $(RELEASE_COMMIT) | tar -xC build/released
+	cd build/released && $(PYTHON) scripts/bootstrap.py
+
+# Capture, netem and IPsec on Debian's 6.1 kernel, in QEMU.
+GUEST_TESTS ?= tests/guest/check_*.py
 test-guest:
 	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) \
-		--optional busybox-static cpio curl iperf3 qemu-system-x86
-	scripts/guest.sh --virtual-time .venv/bin/pytest --timeout=0 tests/guest/check_*.py $(ARGS)
+		--optional busybox-static conntrack cpio curl iperf3 qemu-system-x86
+	scripts/guest.sh --virtual-time .venv/bin/pytest --timeout=0 $(GUEST_TESTS) $(ARGS)
 
 # Failover under keepalived, and three gateways behind ECMP.
 test-fleet:

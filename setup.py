@@ -12,6 +12,7 @@ from setuptools.command.build import build
 EXT = Path("ext")
 # Each object, with its source and its flags.
 BPF_OBJECTS = {
+    "warpproxy/capture/inspect.bpf.o": ["ext/bpf/capture/inspect.bpf.c"],
     "warpproxy/congestion/warp.bpf.o": ["ext/bpf/warp.bpf.c"],
     # Recent kernels tell of a flow's first packet through a hook that older ones lack.
     "warpproxy/congestion/warp_tx_start.bpf.o": ["ext/bpf/warp.bpf.c", "-DWARP_TX_START_HOOK"],

@@ -6,6 +6,7 @@ import uvloop
 
 from warpproxy import logs
 from warpproxy.admin.component import AdminServer
+from warpproxy.capture.table import OwnedTable
 from warpproxy.config import Config, ConfigSources
 from warpproxy.congestion import CongestionControl
 from warpproxy.diagnosis.lan import LimitCheck
@@ -56,7 +57,8 @@ def run(sources: ConfigSources, take_over_pid: int | None = None) -> None:
         predecessor = None if take_over_pid is None else Predecessor.connect(take_over_pid)
         sockets = SocketRegistry(predecessor.take_sockets(relay.max_flows) if predecessor else None)
         stack.callback(sockets.close)
-        runtime = Runtime(config, relay, congestion, sockets, lifecycle.request_stop)
+        table = OwnedTable(config.capture.mark_mask)
+        runtime = Runtime(config, relay, congestion, sockets, lifecycle.request_stop, table)
         runtime.shared_with_peer = predecessor is not None
         stack.callback(runtime.table.close)
 

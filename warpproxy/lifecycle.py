@@ -112,7 +112,8 @@ class Lifecycle:
             if self._stop_requested.is_set():
                 return
             try:
-                config = self._load_config()
+                # With thousands of entries it takes a good part of the capture lease.
+                config = await asyncio.to_thread(self._load_config)
                 if fixed := list(self._runtime.config.changes_needing_restart(config)):
                     raise WarpproxyError(
                         f"{', '.join(fixed)} can change only in a new process: send SIGUSR2, "

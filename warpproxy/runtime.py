@@ -1,13 +1,12 @@
 """What the parts of a running proxy share, and the life cycle that each of them follows."""
 
 import contextlib
-import socket
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
-from warpproxy.capture.marks import Kind
+from warpproxy.capture.injector import set_mark
 from warpproxy.capture.table import OwnedTable
 from warpproxy.config import Config
 from warpproxy.congestion import CongestionControl
@@ -44,6 +43,8 @@ class Runtime:
     #: Another process serves the same sockets and rules: the one we replace until the handover
     #: ends, or the one that replaces us. While this is set, leave shared kernel state in place.
     shared_with_peer: bool = False
+    #: Called, from the handover's thread, with each captured flow before the relay takes it.
+    inherit_captured: Callable[[SavedFlow], None] | None = None
     #: Each returns why the proxy should get no traffic now, or None.
     readiness_checks: list[Callable[[], str | None]] = field(default_factory=list)
     #: Served as POST /api/v1/NAME behind the admin token, and run on the event loop.
@@ -60,15 +61,10 @@ class Runtime:
     def inherit(self, flow: SavedFlow) -> None:
         """Go on with another process's flow, under the marks that our own rules know."""
         if flow.mode is Mode.FORWARD:
-            marks = {flow.server: self.dial_mark}
-        elif self.config.capture.is_on:
-            mark = self.table.mark
-            marks = {flow.client: mark(Kind.CLIENT_LEG), flow.server: mark(Kind.SERVER_LEG)}
-        else:
-            marks = {}
-        for sock, value in marks.items():
             with contextlib.suppress(PermissionError):
-                sock.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, value)
+                set_mark(flow.server, self.dial_mark)
+        elif self.inherit_captured:
+            self.inherit_captured(flow)
         self.relay.restore(flow)
 
     def why_not_ready(self) -> str | None:

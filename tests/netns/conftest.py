@@ -41,6 +41,6 @@ def shared(_deployed, place):
     forget_outcomes(proxy)
     with network:
         yield network, proxy
-    for host in (network.client, network.server):
+    for host in (network.client, network.site, network.server):
         host.run("nft flush ruleset")
     print(proxy.log)

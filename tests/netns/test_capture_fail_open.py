@@ -21,6 +21,8 @@ from support.capture import (
     run_in,
     without_capabilities,
 )
+from warpproxy.capture import control
+from warpproxy.doctor import running
 
 
 @everywhere
@@ -141,7 +143,11 @@ def test_a_destination_that_replies_around_us_is_bypassed(network):
 
 
 def test_held_syns_are_bounded(network):
-    proxy = network.start("gateway", env={"WARPPROXY_CAPTURE_MAX_HELD_SYNS": "8"})
+    limits = {
+        "WARPPROXY_CAPTURE_MAX_HELD_SYNS": "8",
+        "WARPPROXY_CAPTURE_HANDSHAKE_TIMEOUT_S": "2.5",
+    }
+    proxy = network.start("gateway", env=limits)
     deaf = "table inet deaf { chain in { type filter hook input priority 0; tcp dport 9 drop; }; }"
     network.server.run("nft -f -", stdin=deaf)
     for _ in range(40):
@@ -194,3 +200,36 @@ def test_a_failed_start_says_why_and_leaves_nothing(network, arguments, dropped,
     (line,) = done.stderr.splitlines()
     assert cause in line
     assert kernel_state(network.site) == before
+
+
+def test_an_upgrade_keeps_a_drain_and_what_the_policy_has_matched(network):
+    policy = ("--accelerate", SERVER[4], "--accelerate", "192.0.2.0/24")
+    old = network.start("gateway", *policy)
+    assert network.is_captured(old, network.listen())
+    assert ask(network.site, "drain")["state"] == "drained"
+    new = network.start("gateway", *policy, "--take-over", old.process.pid, wait=False)
+    assert old.process.wait(60) == 0
+    assert not network.is_captured(new, network.listen())
+    status = ask(network.site, "resume")
+    assert running.state(status).status == "ok"
+    assert status["matched_before"] == [f"accelerate {SERVER[4]}/32"]
+
+
+def test_a_kernel_without_a_feature_is_named_and_the_proxy_runs_on(network, tmp_path):
+    """The library is made to refuse what such a kernel would."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "from warpproxy.capture.nftables import Nftables\n"
+        "run = Nftables.run\n"
+        "Nftables.run = lambda self, text: run(self, text.replace('socket mark', 'no such'))\n"
+    )
+    proxy = network.start("outbound", env={"PYTHONPATH": str(tmp_path)})
+    assert "the kernel lacks NFT_SOCKET:" in proxy.log
+    assert not network.is_captured(proxy, network.listen())
+    assert "warpproxy_capture_active 0" in proxy.get("/metrics")[1]
+    assert proxy.stop() == 0
+
+
+def ask(host, word):
+    with host.entered():
+        (slot,) = control.listening_slots()
+        return control.ask(slot, word)

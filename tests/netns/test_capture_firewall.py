@@ -118,12 +118,8 @@ def test_a_firewall_that_drops_our_packets_on_lo_is_survived(network, place, hoo
     load(network.host_of(place), f"table inet firewall {{ chain c {{ {rule}; }}; }}")
     proxy = network.start(place)
     listener = network.listen()
-    client, ours = network.connect(listener)
-    with pytest.raises(ConnectionResetError):
-        ours.recv(1)
-    with listener.accept()[0] as server:
-        converse(client, server)
-    converse(*network.connect(listener))
+    for _ in range(2):
+        converse(*network.connect(listener))
     assert outcomes(proxy) == {"firewalled": 1}
 
 

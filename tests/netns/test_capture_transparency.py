@@ -4,10 +4,10 @@ import errno
 import hashlib
 import json
 import os
-import select
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -20,6 +20,7 @@ from support.capture import (
     VERSIONS,
     Network,
     captured,
+    chain,
     converse,
     everywhere,
     has_timestamps,
@@ -78,22 +79,13 @@ def test_refused_and_unreachable_stay_so(shared, place):
 
 
 @pytest.mark.parametrize("place", ["gateway", "outbound"])
-def test_connect_waits_for_the_server(shared, place):
+def test_connect_waits_for_the_server_and_outlives_two_lost_syns(shared, place):
     network, proxy = shared
-    listener = network.listen()
-    deaf = (
-        "table inet deaf { chain in { type filter hook input priority 0; tcp flags syn drop; }; }"
-    )
-    network.server.run("nft -f -", stdin=deaf)
-    client = network.socket(network.client, SERVER[4])
-    client.setblocking(False)
-    client.connect_ex(listener.getsockname())
-    assert select.select([], [client], [], 0.4)[1] == []
-    network.server.run("nft delete table inet deaf")
-    assert select.select([], [client], [], 5)[1] == [client]
-    client.settimeout(10)
-    with listener.accept()[0] as server:
-        converse(client, server)
+    chain(network.server, "input", "tcp flags syn numgen inc mod 1000 < 2 drop")
+    started_s = time.monotonic()
+    pair = network.connect(network.listen())
+    assert time.monotonic() - started_s > 0.4
+    converse(*pair)
     assert outcomes(proxy) == {"captured": 1}
 
 
@@ -208,7 +200,7 @@ def test_a_client_may_use_its_port_again_at_once(shared, place):
         listener = network.listen(host)
         for closing_first in order:
             use_one_port(network, listener, closing_first)
-    assert outcomes(proxy) == {"captured": 2 * len(order)}
+    assert outcomes(proxy) == {"bound_port" if place == "outbound" else "captured": 2 * len(order)}
 
 
 @pytest.mark.parametrize("leaving", ["drain", "stop"])

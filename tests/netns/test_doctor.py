@@ -2,7 +2,18 @@
 
 import json
 
-from support.capture import kernel_state, run_in, without_capabilities
+import pytest
+
+from support.capture import (
+    CLIENT,
+    SERVER,
+    chain,
+    converse,
+    counted,
+    kernel_state,
+    run_in,
+    without_capabilities,
+)
 
 NAT = """table inet nat { chain post { type nat hook postrouting priority srcnat;
     iifname lan0 masquerade; }; chain out { type filter hook output priority 0; policy drop;
@@ -62,3 +73,47 @@ def test_without_privileges(network):
     cleanup = run_in(network.site, "cleanup", before=dropped)
     assert (cleanup.returncode, cleanup.stderr.count("\n")) == (1, 1)
     assert "CAP_NET_ADMIN" in cleanup.stderr
+
+
+@pytest.mark.parametrize("place", ["gateway", "outbound"])
+def test_a_real_connection_proves_capture_and_shows_where_it_stops(network, place):
+    host = network.host_of(place)
+    is_gateway = place == "gateway"
+    # Beside a proxy, whose flow must not notice, and whose mode it takes.
+    network.start(place)
+    flow = network.connect(network.listen())
+    for other in {network.client, network.site, network.server} - {host}:
+        chain(
+            other,
+            "prerouting",
+            'tcp dport 443 counter comment "to"',
+            'tcp sport 443 counter comment "from"',
+        )
+    findings = doctor(host)
+    assert verdicts(findings, "connection") == {"connection": ["ok", "ok"]}, findings
+    converse(*flow)
+
+    if is_gateway:
+        chain(host, "input", "iifname lan0 meta nfproto ipv4 drop")
+        chain(host, "output", "oifname wan0 ip6 nexthdr 6 drop")
+        chain(host, "forward", "ip saddr 10.1.0.0/24 limit rate over 1 mbytes/second drop")
+        expected = [("fail", "client's ACK"), ("warn", "drops our SYN")]
+    else:
+        chain(
+            host, "prerouting", f"iifname != eth0 ip daddr {CLIENT[4]} fib saddr type != local drop"
+        )
+        chain(host, "output", "meta nfproto ipv6 tcp dport 443 drop")
+        expected = [("warn", "drops our handshake"), ("warn", "not proven")]
+    chain(host, "output", "meta mark & 0x10000 == 0x10000 accept", priority=5)
+    host.ip(f"route add {SERVER[4]} via {SERVER[4] if is_gateway else '10.1.0.1'} congctl cubic")
+    findings = doctor(host)
+    proofs = [each for each in findings if each["check"] == "connection"]
+    for finding, (status, words) in zip(proofs, expected, strict=True):
+        assert (finding["status"], words in finding["detail"]) == (status, True)
+    assert verdicts(findings, "marks", "congctl", "forward") == {
+        "marks": ["warn"],
+        "congctl": ["warn"],
+        "forward": ["warn"] if is_gateway else [],
+    }
+    for other in {network.client, network.site, network.server} - {host}:
+        assert counted(other) == {"to": 0, "from": 0}

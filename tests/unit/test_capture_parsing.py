@@ -12,7 +12,6 @@ from warpproxy.capture.prefixes import ranges_by_value
 from warpproxy.capture.segments import Ends, Segment
 from warpproxy.config import ConfigSources
 from warpproxy.config.capture import Selector
-from warpproxy.doctor.host import kernel
 from warpproxy.errors import WarpproxyError
 
 quick = settings(derandomize=True, max_examples=150, deadline=None, database=None)
@@ -107,11 +106,6 @@ def test_netlink_attributes(values, noise):
     assert netlink.attributes(encoded) == values
     assert sum(map(len, netlink.attributes(noise).values())) <= len(noise)
     assert sum(len(body) for _, body in netlink.messages(noise)) <= len(noise)
-
-
-def test_kernel_versions():
-    releases = ("5.15.0-105-generic", "6.0.19", "6.1.0-18-amd64", "6.12.1", "10.0-rc1")
-    assert [kernel(release).status for release in releases] == ["fail"] * 2 + ["ok"] * 3
 
 
 @quick

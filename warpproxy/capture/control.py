@@ -2,6 +2,7 @@
 
 The socket is abstract, so it belongs to the namespace as the rules do, and needs no address or
 token. It answers root and the proxy's own user. A request is one word, and the answer is JSON.
+The words are the admin server's actions, run by the same code, and `status`.
 """
 
 import asyncio
@@ -10,14 +11,14 @@ import json
 import os
 import socket
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from warpproxy.capture.marks import SLOTS
 from warpproxy.errors import WarpproxyError
 
 _TIMEOUT_S = 3
-_MAX_ANSWER_BYTES = 1 << 16
+_MAX_ANSWER_BYTES = 1 << 20
 
 
 def _address(slot: int) -> str:
@@ -30,14 +31,14 @@ def _peer_uid(sock: socket.socket) -> int:
 
 
 async def serve(
-    slot: int, requests: Mapping[str, Callable[[], dict[str, object]]]
+    slot: int, requests: Mapping[str, Callable[[], Awaitable[dict[str, object]]]]
 ) -> asyncio.AbstractServer:
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
             if _peer_uid(writer.get_extra_info("socket")) in (0, os.geteuid()):
                 word = (await asyncio.wait_for(reader.readline(), _TIMEOUT_S)).decode().strip()
                 if word in requests:
-                    writer.write(json.dumps(requests[word]()).encode())
+                    writer.write(json.dumps(await requests[word]()).encode())
 
     sock = socket.socket(socket.AF_UNIX)
     try:

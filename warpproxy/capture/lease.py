@@ -5,9 +5,9 @@ import time
 from collections.abc import Mapping
 
 from warpproxy.capture.injector import Injector
-from warpproxy.capture.marks import Kind
+from warpproxy.capture.marks import Kind, Marks
 from warpproxy.capture.routes import Routes
-from warpproxy.capture.ruleset import LEASE_S
+from warpproxy.capture.rules.handshake import LEASE_S
 
 log = logging.getLogger(__name__)
 
@@ -18,8 +18,8 @@ _REPAIR_INTERVAL_S = 5
 class Lease:
     """Renewed from the loop that answers held SYNs, and only while the routes work."""
 
-    def __init__(self, slot: int, injectors: Mapping[int, Injector], routes: Routes) -> None:
-        self._slot = slot
+    def __init__(self, marks: Marks, injectors: Mapping[int, Injector], routes: Routes) -> None:
+        self._marks = marks
         self._injectors = injectors
         self._routes = routes
         self._renewed_at_s: float | None = None
@@ -45,16 +45,16 @@ class Lease:
             injector.note(Kind.NOTE_ALIVE)
 
     def _has_routes(self, version: int) -> bool:
-        if self._routes.deliver_locally(self._slot, version):
+        if self._routes.deliver_locally(self._marks, version):
             return True
         if time.monotonic() < self._repair_at_s[version]:
             return False
         try:
-            self._routes.install(self._slot, version)
+            self._routes.install(self._marks, version)
         except OSError as error:
             cause = error.strerror
         else:
-            if self._routes.deliver_locally(self._slot, version):
+            if self._routes.deliver_locally(self._marks, version):
                 log.warning("our IPv%d routing rules were removed or overtaken: put back", version)
                 return True
             cause = "another rule comes first: see `ip rule`"

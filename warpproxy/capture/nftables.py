@@ -8,6 +8,7 @@ import ctypes
 import functools
 import json
 import socket
+import threading
 from typing import Any
 
 from warpproxy.capture.netlink import NETLINK_NETFILTER
@@ -16,6 +17,7 @@ from warpproxy.errors import WarpproxyError
 NEEDS_NET_ADMIN = "nftables needs CAP_NET_ADMIN: run as root, or grant it"
 
 _OUTPUT_JSON = 1 << 4
+_OUTPUT_TERSE = 1 << 11
 # The library waits with select(), which aborts on a descriptor from here on.
 _FD_SETSIZE = 1024
 
@@ -25,7 +27,7 @@ class NftablesError(WarpproxyError):
 
 
 class Nftables:
-    """Runs scripts, each as one transaction. For one thread at a time."""
+    """Runs scripts, each as one transaction. Threads take turns."""
 
     def __init__(self) -> None:
         try:
@@ -38,6 +40,7 @@ class Nftables:
         library.nft_ctx_get_output_buffer.restype = ctypes.c_char_p
         library.nft_ctx_get_error_buffer.restype = ctypes.c_char_p
         self._library = library
+        self._turn = threading.RLock()
         self._context = context(library.nft_ctx_new(0))
         library.nft_ctx_buffer_output(self._context)
         library.nft_ctx_buffer_error(self._context)
@@ -47,11 +50,16 @@ class Nftables:
 
     def check(self, script: str) -> None:
         """Has the kernel try a script, and then abandon it."""
-        self._library.nft_ctx_set_dry_run(self._context, True)
-        try:
-            self.run(script)
-        finally:
-            self._library.nft_ctx_set_dry_run(self._context, False)
+        with self._turn:
+            self._library.nft_ctx_set_dry_run(self._context, True)
+            try:
+                self.run(script)
+            finally:
+                self._library.nft_ctx_set_dry_run(self._context, False)
+
+    def rules_as_text(self) -> str:
+        """The whole ruleset without its sets' elements. Only text shows what iptables' rules do."""
+        return self._execute("list ruleset", _OUTPUT_TERSE)
 
     def listing(self, command: str) -> list[dict[str, Any]]:
         """What a `list` command shows: entries such as {"rule": ...}."""
@@ -66,10 +74,11 @@ class Nftables:
 
     def _execute(self, script: str, output_flags: int) -> str:
         library, context = self._library, self._context
-        library.nft_ctx_output_set_flags(context, output_flags)
-        failed = library.nft_run_cmd_from_buffer(context, script.encode())
-        output: bytes = library.nft_ctx_get_output_buffer(context)
-        complaint: bytes = library.nft_ctx_get_error_buffer(context)
+        with self._turn:
+            library.nft_ctx_output_set_flags(context, output_flags)
+            failed = library.nft_run_cmd_from_buffer(context, script.encode())
+            output: bytes = library.nft_ctx_get_output_buffer(context)
+            complaint: bytes = library.nft_ctx_get_error_buffer(context)
         if failed:
             raise NftablesError(_explain(complaint.decode(errors="replace")))
         return output.decode(errors="replace")
@@ -103,5 +112,5 @@ def _explain(complaint: str) -> str:
     where = f" in `{lines[1][:120]}`" if len(lines) > 1 else ""
     return (
         f"nftables refused our rules ({cause}{where}): "
-        "use Linux 6.1 and nftables 1.0.6 or later, and see `warpproxy doctor`"
+        "use nftables 1.0.6 or later, and see `warpproxy doctor`"
     )

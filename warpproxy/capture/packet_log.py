@@ -7,6 +7,7 @@ import struct
 import time
 from collections.abc import Iterator
 from enum import StrEnum
+from typing import NamedTuple
 
 from warpproxy.capture import netlink
 from warpproxy.capture.segments import MAX_HEADER_BYTES, Segment
@@ -15,7 +16,7 @@ _FIRST_GROUP = 47000
 _PACKET, _CONFIG = 4 << 8, 4 << 8 | 1
 _CONFIG_COMMAND, _CONFIG_MODE = 1, 2
 _BIND, _COPY_PACKET = 1, 2
-_PAYLOAD, _PREFIX = 9, 10
+_MARK, _IN_DEVICE, _OUT_DEVICE, _PAYLOAD, _PREFIX = 2, 4, 5, 9, 10
 _SO_RCVBUFFORCE = 33
 # Room for all the SYNs that the rules can hold during one lease.
 _BUFFER_BYTES = 16 << 20
@@ -36,10 +37,34 @@ class Event(StrEnum):
     ASTRAY = "astray"
     #: A packet for one of our legs has another DSCP than those before it.
     CLASSED = "classed"
-    #: The SYN that we sent to our listener got through the firewall.
-    ARRIVED = "arrived"
+    #: The client has sent a held SYN again.
+    REPEATED = "repeated"
+    #: The rehearsal of a SYN for our listener got through the firewall.
+    REHEARSED = "rehearsed"
+    #: Our SYN is on its way to the server, and the server's SYN-ACK has come back.
+    DIALLED = "dialled"
+    GREETED = "greeted"
+    #: Our SYN-ACK to the client, or its rehearsal, got through the firewall.
+    ANSWERED = "answered"
     #: The SYN-ACK of a direct connection cannot be forwarded, for an old leg's TIME_WAIT.
     BLOCKED = "blocked"
+    #: A gateway's leg was stopped on a way that the forward chain has yet to allow.
+    DOUBTED = "doubted"
+    #: Conntrack has forgotten the leg to which this packet was going.
+    CLIENT_UNTRACKED = "client_untracked"
+    SERVER_UNTRACKED = "server_untracked"
+    #: A leg that is being watched has sent a segment, or its peer has.
+    STUCK = "stuck"
+    HEARD = "heard"
+
+
+class Logged(NamedTuple):
+    event: Event
+    segment: Segment
+    mark: int
+    #: The interfaces' indexes, or 0.
+    in_device: int
+    out_device: int
 
 
 _EVENTS = {event.encode() + b"\0": event for event in Event}
@@ -79,7 +104,7 @@ class PacketLog:
         """For how long packets have come faster than they are read."""
         return 0 if self._behind_since_s is None else time.monotonic() - self._behind_since_s
 
-    def read(self) -> Iterator[tuple[Event, Segment]]:
+    def read(self) -> Iterator[Logged]:
         """Some of what is waiting. A SYN lost to an overflow is as one lost on the wire."""
         for _ in range(_DATAGRAMS_PER_READ):
             try:
@@ -95,7 +120,10 @@ class PacketLog:
                 found = netlink.attributes(body[4:]) if kind == _PACKET else {}
                 event = _EVENTS.get(found.get(_PREFIX, b""))
                 if event and (segment := Segment.parse(found.get(_PAYLOAD, b""))):
-                    yield event, segment
+                    mark = int.from_bytes(found.get(_MARK, b""))
+                    in_device = int.from_bytes(found.get(_IN_DEVICE, b""))
+                    out_device = int.from_bytes(found.get(_OUT_DEVICE, b""))
+                    yield Logged(event, segment, mark, in_device, out_device)
         self._behind_since_s = self._behind_since_s or time.monotonic()
 
     def close(self) -> None:

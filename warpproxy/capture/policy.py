@@ -1,9 +1,13 @@
 """The rules that choose which SYNs to hold. A reload replaces these, and no others."""
 
+import contextlib
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from warpproxy.capture.host_facts import HostFacts
+from warpproxy.capture.nftables import NftablesError, shared_nftables
 from warpproxy.capture.packet_log import Event
+from warpproxy.capture.table import table_name
 from warpproxy.config.capture import CaptureConfig, Selector
 
 #: What must not depend on the proxy: link-local addresses, the clouds' instance services that lie
@@ -27,6 +31,7 @@ class Policy:
     config: CaptureConfig
     #: The proxy's own listeners.
     own_ports: Collection[int] = ()
+    host: HostFacts = field(default_factory=HostFacts)
 
     @property
     def directions(self) -> tuple[Event, ...]:
@@ -53,6 +58,7 @@ class Policy:
 
     def _rules(self, direction: Event) -> Iterator[str]:
         config, ends = self.config, _FAR_ENDS[direction]
+        yield from self._unfit_on_this_host(direction)
         if direction is Event.INBOUND:
             for port in sorted({*self.own_ports, *([SSH_PORT] if config.default_bypass else [])}):
                 yield f"tcp dport {port} return"
@@ -69,6 +75,23 @@ class Policy:
         if not config.accelerate:
             yield f"goto limit_{direction}"
 
+    def _unfit_on_this_host(self, direction: Event) -> Iterator[str]:
+        host, lan = self.host, self.config.gateway
+        for hindrance in host.hindrances:
+            if hindrance.network is None:
+                yield "return"
+            else:
+                for match in _matches(Selector(hindrance.network), ("saddr", "daddr")):
+                    yield f"{match} return"
+        # A sidecar cannot keep a client's port, so one that was chosen on purpose goes direct.
+        if direction is Event.OUTBOUND:
+            yield f"tcp sport != {host.ephemeral_ports[0]}-{host.ephemeral_ports[-1]} return"
+        elif direction is Event.INBOUND:
+            yield "tcp sport < 1024 return"
+        elif host.lan_address:
+            # With br_netfilter, what a bridge only switches passes the forward chain too.
+            yield f'iifname "{lan}" oifname "{lan}" ether daddr != {host.lan_address} return'
+
 
 def _matches(selector: Selector, ends: tuple[str, ...]) -> list[str]:
     ports = f"tcp dport {selector.port_range}" if selector.ports else ""
@@ -76,3 +99,15 @@ def _matches(selector: Selector, ends: tuple[str, ...]) -> list[str]:
         return [ports]
     ip = "ip" if selector.network.version == 4 else "ip6"
     return [f"{ip} {end} {selector.network} {ports}" for end in ends]
+
+
+def matched_entries(slot: int, policy: Policy) -> set[str]:
+    """The comments of the entries that a SYN has matched in that slot's table, if it has them."""
+    found = set()
+    for direction in policy.directions:
+        with contextlib.suppress(NftablesError):
+            command = f"list chain {table_name(slot)} policy_{direction}"
+            for rule in (entry.get("rule", {}) for entry in shared_nftables().listing(command)):
+                if any(part.get("counter", {}).get("packets") for part in rule.get("expr", ())):
+                    found.add(rule["comment"])
+    return found

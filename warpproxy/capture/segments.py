@@ -2,7 +2,7 @@
 
 import socket
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
@@ -12,7 +12,8 @@ MAX_HEADER_BYTES = 100
 _IP_HEADER_BYTES = {4: 20, 6: 40}
 _TCP_HEADER_BYTES = 20
 _DEFAULT_MSS = {4: 536, 6: 1220}
-_SYN = 0x02
+_SYN, _RST, _ACK, _ECE, _CWR = 0x02, 0x04, 0x10, 0x40, 0x80
+_TOO_BIG = {4: (socket.IPPROTO_ICMP, 3, 4), 6: (socket.IPPROTO_ICMPV6, 2, 0)}
 _END, _PADDING, _MSS = 0, 1, 2
 
 
@@ -83,16 +84,66 @@ class Segment:
     @classmethod
     def bare_syn(cls, ends: Ends) -> "Segment":
         """For the rules' eyes only."""
-        if ends.version == 4:
-            start = struct.pack("!B7xBB2x", 0x45, 1, socket.IPPROTO_TCP)
-        else:
-            start = struct.pack("!B5xBB", 0x60, socket.IPPROTO_TCP, 1)
-        tcp = struct.pack("!HH8xBB6x", ends.source_port, ends.destination_port, 0x50, _SYN)
-        return cls(ends, 0, 1, start + ends.source + ends.destination, tcp)
+        return cls._made(ends, _SYN, hop_limit=1)
+
+    @classmethod
+    def syn(cls, ends: Ends) -> "Segment":
+        return cls._made(ends, _SYN)
+
+    @classmethod
+    def _made(
+        cls, ends: Ends, flags: int, sequence: int = 0, acknowledged: int = 0, hop_limit: int = 64
+    ) -> "Segment":
+        numbers = (sequence % (1 << 32), acknowledged % (1 << 32))
+        ports = (ends.source_port, ends.destination_port)
+        tcp = struct.pack("!HHIIBBH4x", *ports, *numbers, 0x50, flags, 0xFFFF)
+        return cls(ends, 0, hop_limit, _ip_header(ends, socket.IPPROTO_TCP, hop_limit), tcp)
+
+    def answer(self) -> "Segment":
+        """A SYN-ACK for this SYN."""
+        return self._made(self.ends.reversed(), _SYN | _ACK, 0, self.sequence + 1)
+
+    def acknowledgment(self) -> "Segment":
+        """The ACK for this SYN-ACK."""
+        return self._made(self.ends.reversed(), _ACK, self.acknowledged, self.sequence + 1)
+
+    def reset(self) -> "Segment":
+        """What would end the half-open connection that this SYN has made."""
+        return self._made(self.ends, _RST, self.sequence + 1)
+
+    def keepalive(self) -> "Segment":
+        """This segment's header, one byte before it, which the peer must acknowledge."""
+        tcp = bytearray(self.tcp_header)
+        tcp[4:8], tcp[13] = ((self.sequence - 1) % (1 << 32)).to_bytes(4), _ACK
+        return replace(self, tcp_header=bytes(tcp))
+
+    def signed(self, urgent_pointer: int) -> "Segment":
+        header = self.tcp_header
+        return replace(self, tcp_header=header[:18] + urgent_pointer.to_bytes(2) + header[20:])
 
     @property
     def sequence(self) -> int:
         return int.from_bytes(self.tcp_header[4:8])
+
+    @property
+    def acknowledged(self) -> int:
+        return int.from_bytes(self.tcp_header[8:12])
+
+    @property
+    def urgent_pointer(self) -> int:
+        return int.from_bytes(self.tcp_header[18:20])
+
+    @property
+    def packet_bytes(self) -> int:
+        """With its data."""
+        if self.ends.version == 4:
+            return int.from_bytes(self.ip_header[2:4])
+        return len(self.ip_header) + int.from_bytes(self.ip_header[4:6])
+
+    @property
+    def asks_for_ecn(self) -> bool:
+        """Of a SYN."""
+        return self.tcp_header[13] & (_ECE | _CWR) == _ECE | _CWR
 
     @property
     def mss(self) -> int:
@@ -108,15 +159,39 @@ class Segment:
         """The headers with a fresh TCP checksum, since offloading leaves it unfinished.
 
         Data on a SYN is left out. The client sends it again, as it does after any server that
-        declines Fast Open. The kernel sets IPv4's own checksum.
+        declines Fast Open.
         """
-        ip, tcp = bytearray(self.ip_header), bytearray(self.tcp_header)
-        if self.ends.version == 4:
-            ip[2:4] = (len(ip) + len(tcp)).to_bytes(2)
-        else:
-            ip[4:6] = len(tcp).to_bytes(2)
-        tcp[16:18] = bytes(2)
-        # The one's complement sum of 16-bit words is the whole number modulo 0xFFFF.
-        words = int.from_bytes(self.ends.source + self.ends.destination + tcp)
-        tcp[16:18] = (-(words + socket.IPPROTO_TCP + len(tcp)) % 0xFFFF).to_bytes(2)
-        return bytes(ip + tcp)
+        return _packet(self.ip_header, socket.IPPROTO_TCP, self.ends, self.tcp_header)
+
+    def too_big(self, mtu_bytes: int) -> bytes:
+        """The ICMP error that a link with this MTU would send for the segment."""
+        back = self.ends.reversed()
+        protocol, kind, code = _TOO_BIG[back.version]
+        message = struct.pack("!BB2xI", kind, code, mtu_bytes) + self.ip_header + self.tcp_header
+        return _packet(_ip_header(back, protocol, 64), protocol, back, message)
+
+
+def _ip_header(ends: Ends, protocol: int, hop_limit: int) -> bytes:
+    if ends.version == 4:
+        start = struct.pack("!B7xBB2x", 0x45, hop_limit, protocol)
+    else:
+        start = struct.pack("!B5xBB", 0x60, protocol, hop_limit)
+    return start + ends.source + ends.destination
+
+
+def _packet(ip_header: bytes, protocol: int, ends: Ends, payload: bytes) -> bytes:
+    """Sets the length and the checksums."""
+    ip, body = bytearray(ip_header), bytearray(payload)
+    if ends.version == 4:
+        ip[2:4], ip[10:12] = (len(ip) + len(body)).to_bytes(2), bytes(2)
+        ip[10:12] = (-int.from_bytes(ip) % 0xFFFF).to_bytes(2)
+    else:
+        ip[4:6] = len(body).to_bytes(2)
+    checksum = slice(16, 18) if protocol == socket.IPPROTO_TCP else slice(2, 4)
+    body[checksum] = bytes(2)
+    # The one's complement sum of 16-bit words is the whole number modulo 0xFFFF.
+    words = int.from_bytes(body)
+    if protocol != socket.IPPROTO_ICMP:
+        words += int.from_bytes(ends.source + ends.destination) + protocol + len(body)
+    body[checksum] = (-words % 0xFFFF).to_bytes(2)
+    return bytes(ip + body)

@@ -9,12 +9,12 @@ from warpproxy.capture.conntrack import Conntrack
 from warpproxy.capture.injector import LOOPBACK, Injector
 from warpproxy.capture.lease import Lease
 from warpproxy.capture.packet_log import PacketLog, log_group
-from warpproxy.capture.policy import Policy
+from warpproxy.capture.policy import Policy, matched_entries
 from warpproxy.capture.routes import Routes
-from warpproxy.capture.ruleset import Ports, Ruleset
+from warpproxy.capture.rules import Ports, ruleset
 from warpproxy.capture.segments import FAMILIES
+from warpproxy.capture.socket_lists import foreign_time_waits
 from warpproxy.capture.table import OwnedTable
-from warpproxy.capture.time_wait import foreign_time_waits
 from warpproxy.errors import WarpproxyError
 
 
@@ -48,14 +48,22 @@ class Session:
     """Nothing is captured until the lease is first renewed. A failed set-up leaves no route."""
 
     def __init__(
-        self, table: OwnedTable, policy: Policy, listener_ports: Mapping[int, int]
+        self,
+        table: OwnedTable,
+        policy: Policy,
+        listener_ports: Mapping[int, int],
+        *,
+        evicts_at_close: bool = True,
     ) -> None:
         self._table = table
-        slot = table.slot
+        self._chains = "\n".join(policy.chains())
+        #: The entries of the policy that matched in rules which have been replaced.
+        self.matched_before: frozenset[str] = frozenset()
+        marks, slot = table.marks, table.slot
         with contextlib.ExitStack() as stack:
             with explaining("open a raw socket", "run as root, or grant CAP_NET_RAW"):
                 self.injectors = {
-                    version: stack.enter_context(contextlib.closing(Injector(slot, version)))
+                    version: stack.enter_context(contextlib.closing(Injector(marks, version)))
                     for version in listener_ports
                 }
             with explaining(
@@ -68,21 +76,26 @@ class Session:
                 routes = stack.enter_context(contextlib.closing(Routes()))
                 for version in listener_ports:
                     stack.callback(routes.remove, slot, version)
-                    routes.install(slot, version)
+                    routes.install(marks, version)
             with explaining("listen on the loopback address", "free some ports"):
                 ports = {
                     version: Ports(port, stack.enter_context(_decoy(version)).getsockname()[1])
                     for version, port in listener_ports.items()
                 }
-            table.define(str(Ruleset(slot, policy, ports)))
-            if policy.config.gateway:
+            table.define(ruleset(marks, policy, ports))
+            if policy.config.gateway and evicts_at_close:
                 stack.callback(self._evict_all)
-            self.lease = Lease(slot, self.injectors, routes)
+            self.lease = Lease(marks, self.injectors, routes)
             stack.callback(self.lease.shut)
             self._resources = stack.pop_all()
 
     def set_policy(self, policy: Policy) -> None:
-        self._table.define("\n".join(policy.chains()), replacing=policy.chain_names)
+        """Safe from any one thread. With thousands of entries it takes longer than the lease."""
+        chains = "\n".join(policy.chains())
+        if chains != self._chains:
+            self.matched_before = self.matched_before | matched_entries(self._table.slot, policy)
+            self._table.define(chains, replacing=policy.chain_names)
+            self._chains = chains
 
     def _evict_all(self) -> None:
         """Else the host would not forward a connection that reuses our legs' ports, for 60 s."""

@@ -3,9 +3,10 @@
 import contextlib
 import re
 
-from warpproxy.capture import marks
+from warpproxy.capture.marks import Kind, Marks
 from warpproxy.capture.netlink import DUMP, NETLINK_NETFILTER, Netlink, attributes
 from warpproxy.capture.nftables import NEEDS_NET_ADMIN, NftablesError, shared_nftables
+from warpproxy.config.capture import DEFAULT_MARK_MASK
 
 # The library's JSON leaves out a table's flags in some versions, so tables are listed directly.
 _GET_TABLE, _INET = 10 << 8 | 1, 1
@@ -51,22 +52,31 @@ class OwnedTable:
     from those of other proxies in the namespace.
     """
 
-    def __init__(self) -> None:
-        self._slot: int | None = None
+    def __init__(self, mark_mask: int = DEFAULT_MARK_MASK, *, is_visitor: bool = False) -> None:
+        """A visitor leaves the low slots, and what a killed proxy has left there, alone."""
+        self._is_visitor = is_visitor
+        self._mark_mask = mark_mask
+        self._marks: Marks | None = None
+
+    @property
+    def marks(self) -> Marks:
+        """Claims the lowest free slot on first use. Raises NftablesError."""
+        if self._marks is None:
+            count = Marks(0, self._mark_mask).slots
+            first = count // 2 if self._is_visitor else 0
+            self._marks = Marks(_claim([*range(first, count), *range(first)]), self._mark_mask)
+        return self._marks
 
     @property
     def slot(self) -> int:
-        """Claims the lowest free slot on first use. Raises NftablesError."""
-        if self._slot is None:
-            self._slot = _claim()
-        return self._slot
+        return self.marks.slot
 
     @property
     def name(self) -> str:
         return table_name(self.slot)
 
-    def mark(self, kind: marks.Kind) -> int:
-        return marks.mark(self.slot, kind)
+    def mark(self, kind: Kind) -> int:
+        return self.marks.of(kind)
 
     def define(self, body: str, replacing: tuple[str, ...] = ()) -> None:
         """Add sets, chains and rules at once, in place of the rules in the chains `replacing`."""
@@ -74,19 +84,32 @@ class OwnedTable:
         emptying = "".join(f"flush chain {name} {chain}\n" for chain in replacing)
         shared_nftables().run(f"{emptying}table {name} {{\nflags owner\n{body}\n}}\n")
 
-    def add_elements(self, set_name: str, elements: list[str]) -> None:
-        shared_nftables().run(f"add element {self.name} {set_name} {{ {', '.join(elements)} }}")
+    def inherit_set(self, name: str) -> bool:
+        """Copy the keys that the other tables have in this set. False if none has such a set."""
+        is_found = False
+        for slot in tables().keys() - {self.slot}:
+            with contextlib.suppress(NftablesError):
+                keys = (" . ".join(map(_quoted, key)) for key in set_keys(slot, name))
+                if elements := ", ".join(keys):
+                    shared_nftables().run(f"add element {self.name} {name} {{ {elements} }}")
+                is_found = True
+        return is_found
 
     def close(self) -> None:
-        if self._slot is not None:
-            name, self._slot = self.name, None
+        if self._marks is not None:
+            name, self._marks = self.name, None
             shared_nftables().run(f"delete table {name}")
 
 
-def _claim() -> int:
+def _quoted(part: str | int) -> str:
+    """For an interface's name, which may be a keyword. Addresses and ports may be quoted too."""
+    return f'"{part}"'
+
+
+def _claim(slots: list[int]) -> int:
     nftables = shared_nftables()
     taken = tables()
-    for slot in range(marks.SLOTS):
+    for slot in slots:
         if slot in taken:
             continue
         try:
@@ -97,4 +120,6 @@ def _claim() -> int:
                 raise
         else:
             return slot
-    raise NftablesError(f"{marks.SLOTS} proxies already run in this network namespace: stop one")
+    raise NftablesError(
+        f"{len(slots)} proxies already run here: stop one, or widen capture.mark_mask"
+    )

@@ -12,7 +12,7 @@ docs/timestamps.md has the reasons.
 from collections.abc import Iterator, Sequence
 from ipaddress import IPv4Address, IPv6Address
 
-from warpproxy.capture.marks import Kind, mark
+from warpproxy.capture.marks import Kind, Marks
 from warpproxy.capture.prefixes import ranges_by_value
 from warpproxy.config import Config
 
@@ -51,7 +51,7 @@ def sets() -> str:
     )
 
 
-def chains(config: Config, slot: int, listeners: Sequence[Listener]) -> str:
+def chains(config: Config, marks: Marks, listeners: Sequence[Listener]) -> str:
     """`listeners` are those of --forward. The proxy's other sockets are known by their marks."""
     rules: dict[str, list[str]] = {name: [] for name in _CHAINS}
     rules["in"].append(f"type filter hook input priority {_AFTER_NAT};")
@@ -59,9 +59,9 @@ def chains(config: Config, slot: int, listeners: Sequence[Listener]) -> str:
     # Whatever the settings, so that no clock steps back at a reload.
     found = [*_coarse_clocks()]
     if "auto" in _settings(config):
-        found += _auto(config, slot, listeners)
+        found += _auto(config, marks, listeners)
     if "strip" in _settings(config):
-        found += _strip(config, slot, listeners)
+        found += _strip(config, marks, listeners)
     for chain, rule in found:
         rules[chain].append(rule)
     return "\n".join(
@@ -87,22 +87,24 @@ def _coarse_clocks() -> Iterator[tuple[str, str]]:
     yield "blank", _BLANK
 
 
-def _auto(config: Config, slot: int, listeners: Sequence[Listener]) -> Iterator[tuple[str, str]]:
+def _auto(config: Config, marks: Marks, listeners: Sequence[Listener]) -> Iterator[tuple[str, str]]:
     for match in _pure_sacks():
         yield "in", f"{match} iif != lo goto timestamps_sack"
-    legs = _marks(slot, Kind.FORWARD_LEG, Kind.SERVER_LEG, Kind.CLIENT_LEG)
-    for match in (f"socket mark {legs}", *_to_listeners(listeners)):
+    legs = marks.is_kind(Kind.FORWARD_LEG, Kind.SERVER_LEG, Kind.CLIENT_LEG, on="socket")
+    for match in (legs, *_to_listeners(listeners)):
         yield "sack", f"{match} goto timestamps_auto"
     for rule in _for_peers(config, "auto", "saddr", "goto timestamps_blank"):
         yield "auto", rule
 
 
-def _strip(config: Config, slot: int, listeners: Sequence[Listener]) -> Iterator[tuple[str, str]]:
-    admitted = _marks(slot, Kind.ADMITTED_REMOTE, Kind.ADMITTED_LOCAL)
-    for match in (f"meta mark {admitted}", *_to_listeners(listeners)):
+def _strip(
+    config: Config, marks: Marks, listeners: Sequence[Listener]
+) -> Iterator[tuple[str, str]]:
+    admitted = marks.is_kind(Kind.ADMITTED_REMOTE, Kind.ADMITTED_LOCAL)
+    for match in (admitted, *_to_listeners(listeners)):
         yield "in", f"{_SYN} {match} goto timestamps_strip_saddr"
-    dialling = _marks(slot, Kind.FORWARD_LEG, Kind.SERVER_LEG)
-    yield "out", f"{_SYN} meta mark {dialling} goto timestamps_strip_daddr"
+    dialling = marks.is_kind(Kind.FORWARD_LEG, Kind.SERVER_LEG, Kind.ASKING_ECN)
+    yield "out", f"{_SYN} {dialling} goto timestamps_strip_daddr"
     for peer in ("saddr", "daddr"):
         for rule in _for_peers(config, "strip", peer, _BLANK):
             yield f"strip_{peer}", rule
@@ -110,10 +112,6 @@ def _strip(config: Config, slot: int, listeners: Sequence[Listener]) -> Iterator
 
 def _settings(config: Config) -> set[str]:
     return {config.timestamps, *(path.timestamps or config.timestamps for path in config.path)}
-
-
-def _marks(slot: int, *kinds: Kind) -> str:
-    return f"{{ {', '.join(hex(mark(slot, kind)) for kind in kinds)} }}"
 
 
 def _pure_sacks() -> Iterator[str]:

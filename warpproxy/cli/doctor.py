@@ -12,6 +12,7 @@ from warpproxy.errors import WarpproxyError
 
 if TYPE_CHECKING:
     from warpproxy.config import Config, ConfigSources
+    from warpproxy.config.capture import CaptureConfig
     from warpproxy.doctor.finding import Finding
 
 FORMAT_VERSION = 1
@@ -46,10 +47,10 @@ def _printable(text: str) -> str:
 
 def _examine(config: "Config") -> Iterator["Finding"]:
     from warpproxy.capture import control
-    from warpproxy.doctor import host, network, packets, running
+    from warpproxy.doctor import host, neighbours, network, packets, running
     from warpproxy.doctor.finding import Finding, Status
 
-    yield host.kernel()
+    yield host.kernel(config)
     yield host.btf(config)
     yield host.capabilities(config)
     yield _ebpf(config)
@@ -64,18 +65,37 @@ def _examine(config: "Config") -> Iterator["Finding"]:
                 proxies[slot] = status
         except WarpproxyError as error:
             yield Finding("capture", Status.FAIL, *str(error).rsplit(": ", 1))
-    lans = {config.capture.gateway, *(status["gateway"] for status in proxies.values())} - {None}
-    yield from map(network.forwarding, sorted(map(str, lans)))
-    if config.capture.is_on or proxies:
-        yield from network.settings()
+    # Without flags of its own, it checks what the proxy here does.
+    captures = (
+        [config.capture] if config.capture.is_on else [*map(running.config, proxies.values())]
+    )
+    for capture in captures:
+        if capture.gateway:
+            yield network.forwarding(capture.gateway)
+        yield from network.settings(capture)
+    yield from neighbours.cluster_ips(config.capture)
+    yield from neighbours.route_algorithms()
     yield from map(running.state, proxies.values())
     if rules.status is Status.OK:
-        if lans:
-            yield from network.gateway_firewall()
-        for slot in proxies:
-            yield from running.rules(slot)
+        for capture in captures:
+            yield from _examine_capture(capture)
+        for slot, status in proxies.items():
+            yield from running.rules(slot, status)
             yield from packets.running(slot)
         yield from network.left_behind()
+
+
+def _examine_capture(capture: "CaptureConfig") -> Iterator["Finding"]:
+    from warpproxy.capture.marks import Marks
+    from warpproxy.capture.nftables import shared_nftables
+    from warpproxy.doctor import neighbours, network, proof
+
+    listing = shared_nftables().rules_as_text()
+    yield from neighbours.mark_clashes(listing, capture.mark_mask)
+    if capture.gateway:
+        yield from network.gateway_firewall(Marks(0, capture.mark_mask))
+        yield from neighbours.per_packet_rules(listing, capture.gateway, capture)
+    yield from proof.connections(capture)
 
 
 def _ebpf(config: "Config") -> "Finding":

@@ -5,12 +5,22 @@ from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, PlainSerializer, PlainValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    model_validator,
+)
 
 from warpproxy.config.section import Section
 from warpproxy.config.values import parse_network
 
 MAX_SELECTORS = 1024
+#: Leaves the bits that kube-proxy, Cilium, mwan3 and the AWS CNI use.
+DEFAULT_MARK_MASK = 0xFFFF_007F
+_FEWEST_MARK_BITS = 11
 
 _FORMS = "10.0.0.0/8, 10.0.0.0/8:443, [2001:db8::/32]:8000-8100 or :443"
 # IPv6 needs brackets before a port, and has at least two colons without them.
@@ -67,6 +77,18 @@ def _check_interface(name: str) -> str:
     return name
 
 
+def _parse_mark_mask(value: object) -> int:
+    if isinstance(value, str) and re.fullmatch(r"0x[0-9a-f]{1,8}|[1-9][0-9]{0,9}", value.lower()):
+        value = int(value, 0)
+    if type(value) is not int or not 0 < value < 1 << 32:
+        raise ValueError(f"{value!r} is not a mask of 32 bits, such as 0x3fff")
+    if value.bit_count() < _FEWEST_MARK_BITS:
+        raise ValueError(
+            f"{value:#x} has {value.bit_count()} bits: give {_FEWEST_MARK_BITS} or more"
+        )
+    return value
+
+
 _Selector = Annotated[
     Selector, PlainValidator(Selector.parse), PlainSerializer(str, when_used="json")
 ]
@@ -75,7 +97,7 @@ _Selector = Annotated[
 class CaptureConfig(Section):
     """`bypass` wins over `accelerate`. An empty `accelerate` takes everything else."""
 
-    restart_only = ("gateway", "sidecar")
+    restart_only = ("gateway", "sidecar", "mark_mask")
 
     #: The LAN interface.
     gateway: Annotated[str, AfterValidator(_check_interface)] | None = None
@@ -84,7 +106,11 @@ class CaptureConfig(Section):
     bypass: tuple[_Selector, ...] = Field(default=(), max_length=MAX_SELECTORS)
     default_bypass: bool = True
     max_held_syns: int = Field(default=1024, ge=1, le=4096)
-    max_syns_per_s: int = Field(default=2000, ge=1, le=10_000)
+    max_syns_per_s: int = Field(default=20_000, ge=1, le=100_000)
+    max_delay_ms: int = Field(default=25, ge=1, le=500)
+    handshake_timeout_s: float = Field(default=0.8, ge=0.1, le=3)
+    ignore_forward_rules: bool = False
+    mark_mask: Annotated[int, BeforeValidator(_parse_mark_mask)] = DEFAULT_MARK_MASK
 
     @property
     def is_on(self) -> bool:

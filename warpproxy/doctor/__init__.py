@@ -1,1 +1,1 @@
-"""The checks of `warpproxy doctor`. They change nothing."""
+"""The checks of `warpproxy doctor`. They leave the host as they found it."""

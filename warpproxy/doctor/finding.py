@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from pathlib import Path
 
 _MOST_NAMED = 8
 
@@ -22,14 +21,6 @@ class Finding:
     status: Status
     detail: str
     fix: str | None = None
-
-
-def sysctl(path: str) -> list[int]:
-    """The numbers in /proc/sys/PATH. Empty if there is no such setting here."""
-    try:
-        return [int(word) for word in Path("/proc/sys", path).read_text().split()]
-    except OSError:
-        return []
 
 
 def some_of(names: Sequence[str]) -> str:

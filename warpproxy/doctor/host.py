@@ -6,27 +6,38 @@ import resource
 from collections.abc import Iterator
 from pathlib import Path
 
-from warpproxy.capture import marks, timestamps
+from warpproxy.capture import features, timestamps
+from warpproxy.capture.host_facts import sysctl
+from warpproxy.capture.marks import Marks
 from warpproxy.capture.nftables import NEEDS_NET_ADMIN, NftablesError, shared_nftables
 from warpproxy.capture.policy import Policy
-from warpproxy.capture.ruleset import Ports, Ruleset
+from warpproxy.capture.rules import Ports, ruleset
 from warpproxy.capture.session import usable_versions
 from warpproxy.capture.table import tables
 from warpproxy.config import Config
 from warpproxy.config.capture import CaptureConfig
-from warpproxy.doctor.finding import Finding, Status, sysctl
+from warpproxy.doctor.finding import Finding, Status
 
-_OLDEST_KERNEL = (6, 1)
 _CAPABILITIES = {"NET_ADMIN": 12, "NET_RAW": 13, "SYS_ADMIN": 21, "PERFMON": 38, "BPF": 39}
 _ADVISED_BUFFER_BYTES = 32 << 20
 _ADVISED_DESCRIPTORS = 16384
 
 
-def kernel(release: str | None = None) -> Finding:
-    release = release or os.uname().release
-    if tuple(map(int, re.findall(r"\d+", release)[:2])) >= _OLDEST_KERNEL:
-        return Finding("kernel", Status.OK, f"Linux {release}")
-    return Finding("kernel", Status.FAIL, f"Linux {release} is too old", "use 6.1 or later")
+def kernel(config: Config) -> Finding:
+    """By its features, which a distribution may add to an old version or leave out of a new."""
+    release = f"Linux {os.uname().release}"
+    try:
+        missing = features.missing()
+    except NftablesError:
+        return Finding("kernel", Status.OK, release)  # The check of nftables says why.
+    if not missing:
+        return Finding("kernel", Status.OK, f"{release} has all that capture uses")
+    return Finding(
+        "kernel",
+        Status.FAIL if config.capture.is_on else Status.WARN,
+        f"{release} lacks {', '.join(missing)}, so the proxy runs without capture",
+        "load the module, or use a kernel that is built with it",
+    )
 
 
 def btf(config: Config) -> Finding:
@@ -68,20 +79,17 @@ def nftables(config: Config) -> Finding:
     if not versions:
         return Finding("nftables", status, "lo is down", "ip link set lo up")
     modes = [CaptureConfig(gateway="lan0"), CaptureConfig(sidecar=True)]
-    slot = marks.SLOTS - 1
+    marks = Marks(0, config.capture.mark_mask)
     try:
         tables()  # Without the privilege this fails quietly, where the library would print.
         for mode in [config.capture] if config.capture.is_on else modes:
-            rules = Ruleset(slot, Policy(mode), dict.fromkeys(versions, Ports(1, 2)))
-            body = f"{timestamps.sets()}\n{timestamps.chains(config, slot, ())}\n{rules}"
+            rules = ruleset(marks, Policy(mode), dict.fromkeys(versions, Ports(1, 2)))
+            body = f"{timestamps.sets()}\n{timestamps.chains(config, marks, ())}\n{rules}"
             shared_nftables().check(f"table inet warpproxy_doctor {{\nflags owner\n{body}\n}}\n")
     except NftablesError as error:
         detail, _, fix = str(error).rpartition(": ")
         if str(error) != NEEDS_NET_ADMIN and "refused" in detail:
-            fix = (
-                "use nftables 1.0.6 or later, and load the modules nft_tproxy, nft_socket, "
-                "nft_ct, nft_nat, nft_log and nft_limit"
-            )
+            fix = "use nftables 1.0.6 or later, and see the check of the kernel"
         return Finding("nftables", status, detail, fix)
     return Finding("nftables", Status.OK, "the kernel takes our rules")
 

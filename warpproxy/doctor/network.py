@@ -4,10 +4,12 @@ import json
 import socket
 from collections.abc import Iterator
 
-from warpproxy.capture import leftovers
+from warpproxy.capture import host_facts, leftovers
+from warpproxy.capture.host_facts import sysctl
+from warpproxy.capture.marks import Marks
 from warpproxy.capture.nftables import shared_nftables
 from warpproxy.config.capture import CaptureConfig, Selector
-from warpproxy.doctor.finding import Finding, Status, some_of, sysctl
+from warpproxy.doctor.finding import Finding, Status, some_of
 
 
 def forwarding(lan: str) -> Finding:
@@ -28,7 +30,7 @@ def forwarding(lan: str) -> Finding:
     )
 
 
-def settings() -> Iterator[Finding]:
+def settings(config: CaptureConfig) -> Iterator[Finding]:
     count, most = (sysctl(f"net/netfilter/nf_conntrack_{name}") for name in ("count", "max"))
     if count and most:
         detail = f"{count[0]} of {most[0]} entries, two for each captured flow"
@@ -37,16 +39,11 @@ def settings() -> Iterator[Finding]:
             yield Finding("conntrack", Status.WARN, f"{detail}; a full table drops packets", fix)
         else:
             yield Finding("conntrack", Status.OK, detail)
-    if sysctl("net/ipv4/tcp_syncookies") == [2]:
-        yield Finding(
-            "SYN cookies",
-            Status.FAIL,
-            "they are always on, so the rules cannot find our half-open sockets",
-            "sysctl -w net.ipv4.tcp_syncookies=1",
-        )
+    for hindrance in host_facts.read(config).hindrances:
+        yield Finding(hindrance.topic, Status.FAIL, str(hindrance), hindrance.fix)
 
 
-def gateway_firewall() -> Iterator[Finding]:
+def gateway_firewall(marks: Marks) -> Iterator[Finding]:
     """Rules that treat routed packets and this host's own differently. Ours are the latter."""
     listing = shared_nftables().listing("list ruleset")
     findings = []
@@ -67,7 +64,7 @@ def gateway_firewall() -> Iterator[Finding]:
                 (
                     f"chain {chain['name']} of table {chain['table']} drops output by default, "
                     "and captured flows leave as output",
-                    "unless it accepts them, add `meta mark & 0xffc00000 == 0x77400000 accept`",
+                    f"unless it accepts them, add `{marks.is_any_proxys()} accept`",
                 )
             )
     yield from (Finding("firewall", Status.WARN, *finding) for finding in findings)

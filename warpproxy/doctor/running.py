@@ -6,16 +6,29 @@ from typing import Any
 
 from warpproxy.capture.nftables import shared_nftables
 from warpproxy.capture.policy import OVER_RATE
+from warpproxy.capture.rules.handshake import MARK_CLASH
 from warpproxy.capture.table import table_name
 from warpproxy.config import Address
+from warpproxy.config.capture import CaptureConfig
 from warpproxy.doctor.finding import Finding, Status, some_of
 
 _STATES = {
     "drained": ("is drained", "warpproxy drain --resume"),
     "failing": ("fails on new connections", "see its log"),
-    "full": ("holds all the SYNs that it may", "raise capture.max_held_syns"),
+    "full": (
+        "holds all the SYNs that it may",
+        "raise capture.max_held_syns and net.core.somaxconn",
+    ),
+    "hindered": ("finds something on this host in its way", "see the other checks, and its log"),
+    "unsupported": ("runs on a kernel that lacks a feature", "see the check of the kernel"),
     "unrouted": ("has routing rules that do not work", "free the priorities 1 to 3 in `ip rule`"),
 }
+
+
+def config(status: Mapping[str, Any]) -> CaptureConfig:
+    """As far as the status tells. An earlier version tells only the mode."""
+    known = {key: status[key] for key in ("mark_mask", "ignore_forward_rules") if key in status}
+    return CaptureConfig(gateway=status["gateway"], sidecar=not status["gateway"], **known)
 
 
 def state(status: Mapping[str, Any]) -> Finding:
@@ -23,7 +36,7 @@ def state(status: Mapping[str, Any]) -> Finding:
     if status["state"] in _STATES:
         problem, fix = _STATES[status["state"]]
         return Finding("capture", Status.WARN, f"{proxy} {problem}: connections go direct", fix)
-    if not any(status["handshakes"].values()):
+    if not any(status["handshakes"].values()) and not status.get("is_successor"):
         route = f"route traffic through {status['gateway']}, and " if status["gateway"] else ""
         fix = f"{route}check --accelerate and --bypass"
         return Finding("capture", Status.WARN, f"{proxy} has seen no connection to take", fix)
@@ -31,9 +44,10 @@ def state(status: Mapping[str, Any]) -> Finding:
     return Finding("capture", Status.OK, detail)
 
 
-def rules(slot: int) -> Iterator[Finding]:
+def rules(slot: int, status: Mapping[str, Any]) -> Iterator[Finding]:
     hosts: list[str] = []
     services: list[str] = []
+    sources: list[str] = []
     matched: Counter[str] = Counter()
     for entry in shared_nftables().listing(f"list table {table_name(slot)}"):
         found, rule = entry.get("set", {}), entry.get("rule", {})
@@ -42,6 +56,8 @@ def rules(slot: int) -> Iterator[Finding]:
             hosts += values
         elif found.get("name", "").startswith("avoided_ports"):
             services += (str(Address(*value["concat"])) for value in values)
+        elif found.get("name", "").startswith("avoided_sources"):
+            sources += values
         elif "comment" in rule:
             counters = (part["counter"] for part in rule["expr"] if "counter" in part)
             matched[rule["comment"]] += sum(counter["packets"] for counter in counters)
@@ -58,18 +74,25 @@ def rules(slot: int) -> Iterator[Finding]:
         yield Finding(
             "routes",
             Status.WARN,
-            f"our handshake got no answer, and so bypassed for now: {some_of(sorted(services))}",
+            f"our handshake did not finish, and so bypassed for now: {some_of(sorted(services))}",
             "if they are up, route their replies through this host, and let its firewall accept "
             "lo, established connections and our output; or list them in --bypass",
         )
-    if not hosts and not services:
+    if sources:
+        detail = f"failed with every server, and so bypassed for now: {some_of(sorted(sources))}"
+        yield Finding("routes", Status.WARN, detail, "see the cause in the proxy's log")
+    if not hosts and not services and not sources:
         yield Finding("routes", Status.OK, "no destination has lately replied around this host")
 
     if over := matched.pop(OVER_RATE, 0):
         detail = f"{over} SYNs went direct, being over the rate"
         yield Finding("SYN rate", Status.WARN, detail, "raise capture.max_syns_per_s")
+    if clashing := matched.pop(MARK_CLASH, 0):
+        detail = f"{clashing} SYNs went direct, for other software had marked them in our bits"
+        yield Finding("marks", Status.WARN, detail, "set capture.mark_mask to bits that are free")
+    matched.update(status.get("matched_before", ()))
     if unused := [entry for entry, packets in matched.items() if not packets]:
-        detail = f"no SYN has matched since the config was loaded: {some_of(unused)}"
+        detail = f"no SYN has matched so far: {some_of(unused)}"
         yield Finding("policy", Status.WARN, detail, "correct or remove them, unless they are idle")
     elif matched:
         yield Finding("policy", Status.OK, "every entry has matched")

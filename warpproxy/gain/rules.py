@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterator
 
-from warpproxy.capture.marks import Kind
 from warpproxy.capture.packet_log import Event
 from warpproxy.capture.policy import Policy
+from warpproxy.capture.rules.text import LEGS
 from warpproxy.capture.table import OwnedTable
 from warpproxy.config import Config
 
@@ -45,14 +45,14 @@ class Rules:
     def _chains(self, config: Config, bypassed: Collection[str]) -> Iterator[tuple[str, list[str]]]:
         lan, share = config.capture.gateway, round(config.gain.holdout * _DRAWS / 100)
         direct, proxied = self._tagging(is_proxied=False), self._tagging(is_proxied=True)
-        legs = ", ".join(hex(self._table.mark(kind)) for kind in (Kind.SERVER_LEG, Kind.CLIENT_LEG))
+        legs = self._table.marks.is_kind(*LEGS)
         draw, ours, answers = [], [], []
         if share == _DRAWS:
             draw = ["accept"]
         elif share:
             held_out = f"numgen random mod {_DRAWS} < {share}"
             draw = [f"{held_out} ct label set {HELD_OUT_LABEL} {direct} accept"]
-            ours = [f"{_HANDSHAKE} meta mark {{ {legs} }} {proxied}"]
+            ours = [f"{_HANDSHAKE} {legs} {proxied}"]
             # The SYN of an inbound connection never leaves, and an encrypted one leaves unseen.
             answer = f"tcp flags & (syn | ack) == syn | ack ct label {HELD_OUT_LABEL} {direct}"
             answers = [f'{side} "{lan}" {answer}' for side in ("iifname", "oifname")]

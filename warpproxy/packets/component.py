@@ -93,8 +93,8 @@ class PacketPath(Component):
 
     def _open(self) -> None:
         resources, loop = self._resources, asyncio.get_running_loop()
-        slot = self.runtime.table.slot
-        table = self._table = resources.enter_context(contextlib.closing(PacketTable(slot)))
+        marks, slot = self.runtime.table.marks, self.runtime.table.slot
+        table = self._table = resources.enter_context(contextlib.closing(PacketTable(marks)))
         with explaining("queue packets", NEEDS_QUEUE):
             queues = resources.enter_context(contextlib.closing(Queues(slot)))
             notification = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)

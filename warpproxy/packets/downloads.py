@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 
-from warpproxy.capture import marks
 from warpproxy.diagnosis.units import duration, percent, rate
 from warpproxy.packets._resequencer import MAX_PEERS, Protocol
 from warpproxy.packets._stage import Output
@@ -27,18 +26,18 @@ _FAR_PROXY = "One box cannot hide a loss from the sender: a proxy at the sender'
 class Downloads(Ordering):
     def __init__(self, table: PacketTable, output: Output, max_hold_ms: float) -> None:
         super().__init__(table, output, Role.DOWNLOADS, Protocol.TCP, max_hold_ms)
-        self._receivers = Receivers(table.slot)
+        self._receivers = Receivers(table.marks)
 
     def rules(self) -> Iterator[str]:
         yield from self._choosing()
-        ours = f"mark & 0xffff0000 == {marks.mark(self._table.slot, 0):#x}"
+        ours = self._table.marks.is_own
         leaving, arriving, pure_acks = [], [], []
         for version, ip in IP_KEYWORDS.items():
             watched = f"@watched{version}"
             yield dynamic_set(watched, version, _WATCH_S, 4 * MAX_PEERS)
             leaving.append(f"update {watched} {{ {ip} daddr }}")
             arriving += [
-                f"{ip} saddr {peers} meta l4proto 6 socket {ours} goto data"
+                f"{ip} saddr {peers} meta l4proto 6 {ours('socket')} goto data"
                 for peers in (watched, f"@leased_downloads{version}")
             ]
             # A segment has no data if its length is that of its headers.
@@ -53,7 +52,7 @@ class Downloads(Ordering):
         yield chain("gap_reported", leaving)
         yield chain(
             "downloads_out",
-            [f"meta {ours} tcp option sack exists oif != lo goto gap_reported"],
+            [f"{ours()} tcp option sack exists oif != lo goto gap_reported"],
             f"output priority {AFTER_FIREWALL}",
         )
 

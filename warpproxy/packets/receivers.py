@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import NamedTuple
 
-from warpproxy.capture import marks, netlink
+from warpproxy.capture import netlink
+from warpproxy.capture.marks import Marks
 
 _NETLINK_SOCK_DIAG, _BY_FAMILY = 4, 20
 _BYTECODE, _INFO = 1, 2
@@ -46,8 +47,8 @@ class Reception:
 
 
 class Receivers:
-    def __init__(self, slot: int) -> None:
-        self._slot = slot
+    def __init__(self, marks: Marks) -> None:
+        self._marks = marks
         self._sockets: dict[int, _Socket] = {}
         self._read_at_s = self._fresh_until_s = -float("inf")
         self._receptions: dict[IPv4Address | IPv6Address, Reception] = {}
@@ -71,14 +72,14 @@ class Receivers:
         for family in (socket.AF_INET, socket.AF_INET6):
             # A kernel may lack IPv6, or sock_diag.
             with contextlib.suppress(OSError):
-                self._sockets |= _dump(family, self._slot)
+                self._sockets |= _dump(family, self._marks)
         effort_s = time.monotonic() - self._read_at_s
         self._fresh_until_s = self._read_at_s + max(_SPAN_S, effort_s / _MOST_EFFORT)
 
 
-def _dump(family: int, slot: int) -> dict[int, _Socket]:
+def _dump(family: int, marks: Marks) -> dict[int, _Socket]:
     # One instruction, which runs off the program's end for a socket with another mark.
-    ours = struct.pack("=BBHII", _MARK_CONDITION, 12, 16, marks.mark(slot, 0), 0xFFFF_0000)
+    ours = struct.pack("=BBHII", _MARK_CONDITION, 12, 16, marks.own, marks.own_mask)
     request = struct.pack(
         "=BBBxI48x", family, socket.IPPROTO_TCP, 1 << (_INFO - 1), _RECEIVING_STATES
     )

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv6Address
 
 from warpproxy.capture.injector import LOOPBACK
-from warpproxy.capture.marks import Kind, mark
+from warpproxy.capture.marks import Kind, Marks
 from warpproxy.capture.nftables import NftablesError, shared_nftables
 from warpproxy.capture.segments import FAMILIES
 from warpproxy.packets import compat
@@ -38,12 +38,13 @@ def chain(name: str, rules: Iterable[str], hook: str = "") -> str:
 
 
 class PacketTable:
-    def __init__(self, slot: int) -> None:
-        self.slot = slot
+    def __init__(self, marks: Marks) -> None:
+        self.marks = marks
+        slot = self.slot = marks.slot
         self.name = f"warpproxy_packets_{slot}"
         self._note_sockets: dict[int, socket.socket] = {}
         self._roles: list[Role] = []
-        self._note_mark = mark(slot, Kind.NOTE_PACKET_LEASE)
+        self._note_mark = marks.of(Kind.NOTE_PACKET_LEASE)
         shared_nftables().run(f"create table inet {self.name} {{ flags owner; }}")
 
     def add_roles(self, roles: Iterable[Role]) -> None:

@@ -1,8 +1,6 @@
 """Keeps the timestamp rules in step with the config."""
 
 import asyncio
-import contextlib
-import itertools
 import logging
 import socket
 from ipaddress import ip_address
@@ -10,7 +8,6 @@ from ipaddress import ip_address
 from warpproxy.capture import timestamps
 from warpproxy.capture.marks import Kind
 from warpproxy.capture.nftables import NftablesError
-from warpproxy.capture.table import set_keys, tables
 from warpproxy.config import Config
 from warpproxy.runtime import Component, Runtime
 
@@ -28,17 +25,9 @@ class TimestampStripper(Component):
     async def start(self) -> None:
         await self.reload(self.runtime.config)
         if self._chains and self.runtime.shared_with_peer:
-            self._inherit_coarse_clocks()
-
-    def _inherit_coarse_clocks(self) -> None:
-        """Else they would step back when the old table goes, and stall their flows for a tick."""
-        table = self.runtime.table
-        for slot, version in itertools.product(tables().keys() - {table.slot}, (4, 6)):
-            name = timestamps.coarse_set(version)
-            # A process that has no such rules has no such set.
-            with contextlib.suppress(NftablesError):
-                if keys := set_keys(slot, name):
-                    table.add_elements(name, [" . ".join(map(str, key)) for key in keys])
+            # Else they would step back when the old table goes, and stall their flows for a tick.
+            for version in (4, 6):
+                self.runtime.table.inherit_set(timestamps.coarse_set(version))
 
     async def reload(self, config: Config) -> None:
         runtime = self.runtime
@@ -47,11 +36,13 @@ class TimestampStripper(Component):
             return
         listeners = await _forward_listeners(config)
         try:
-            chains = timestamps.chains(config, runtime.table.slot, listeners)
+            chains = await asyncio.to_thread(
+                timestamps.chains, config, runtime.table.marks, listeners
+            )
             if not self._chains:
                 runtime.table.define(f"{timestamps.sets()}\n{chains}")
             elif chains != self._chains:
-                runtime.table.define(chains, replacing=timestamps.CHAINS)
+                await asyncio.to_thread(runtime.table.define, chains, timestamps.CHAINS)
         except NftablesError as error:
             if self._chains:
                 raise

@@ -2,25 +2,30 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import socket
 import time
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import Any
 
-from warpproxy.capture import control
+from warpproxy.capture import control, features, sockets
+from warpproxy.capture.host_facts import sysctl
+from warpproxy.capture.inspector import Inspector
 from warpproxy.capture.lease import RENEWAL_INTERVAL_S
 from warpproxy.capture.marks import Kind
+from warpproxy.capture.nftables import NftablesError
 from warpproxy.capture.packet_log import Event
-from warpproxy.capture.policy import Policy
+from warpproxy.capture.policy import Policy, matched_entries
 from warpproxy.capture.session import Session, explaining, usable_versions
 from warpproxy.config import Config
 from warpproxy.errors import WarpproxyError
-from warpproxy.proxy.transparent import sockets
-from warpproxy.proxy.transparent.handshakes import DIAL_TIMEOUT_S, Handshakes, Outcome
+from warpproxy.proxy.transparent.handshakes import Handshakes
+from warpproxy.proxy.transparent.history import LONGEST_DIAL_S
 from warpproxy.proxy.transparent.metrics import CaptureCollector
+from warpproxy.proxy.transparent.outcomes import Outcome
+from warpproxy.proxy.transparent.survey import Survey
 from warpproxy.runtime import Component, Runtime
 
 log = logging.getLogger(__name__)
@@ -29,7 +34,7 @@ _HELD = (Event.ROUTED, Event.OUTBOUND, Event.INBOUND)
 _ACCEPT_PAUSE_S = 0.1
 _FULL_LOG_INTERVAL_S = 60
 _BROKEN_PAUSE_S = 10
-_MAX_LAG_S = 0.5
+_SURVEY_INTERVAL_S = 1
 
 
 class Transparent(Component):
@@ -41,6 +46,13 @@ class Transparent(Component):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
         self._config = runtime.config.capture
+        self._own_ports: set[int] = set()
+        self._survey = Survey()
+        self._listener_room = self._survey.facts.listener_room
+        self._changing_policy = asyncio.Lock()
+        #: What the kernel lacks, if that keeps the proxy from capturing at all.
+        self._missing: list[str] = []
+        self._is_successor = runtime.shared_with_peer
         self._resources = contextlib.ExitStack()
         self._listeners: dict[int, socket.socket] = {}
         self._renewal: asyncio.TimerHandle | None = None
@@ -54,44 +66,117 @@ class Transparent(Component):
     async def start(self) -> None:
         runtime, resources, loop = self.runtime, self._resources, asyncio.get_running_loop()
         versions = _check_host(self._config.gateway)
-        mark = runtime.table.mark(Kind.CLIENT_LEG)
-        ports = {}
-        with explaining("open a transparent socket", "run as root, or grant CAP_NET_ADMIN"):
-            for version in versions:
-                listener = resources.enter_context(sockets.new_socket(version, mark))
-                runtime.relay.prepare(listener)
-                ports[version] = sockets.listen(listener, version)
-                self._listeners[version] = listener
-        resources.callback(self._listeners.clear)
-        self._session = Session(runtime.table, self._policy(runtime.config), ports)
-        resources.callback(self._session.close)
-        self._handshakes = Handshakes(runtime, self._session, self._listeners)
+        self._own_ports = self._ports_of(runtime.config)
+        try:
+            await self._open_session(versions)
+        except NftablesError:
+            # The old process can still carry its flows, so a successor must not run on without.
+            self._missing = [] if self._is_successor else features.missing()
+            if not self._missing:
+                raise
+            resources.close()
+            lacking = ", ".join(self._missing)
+            log.error("all connections go direct, for the kernel lacks %s: enable it", lacking)
+            await self._offer_controls()
+            return
+        inspector = await self._load_inspector() if self._config.sidecar else None
+        self._handshakes = Handshakes(
+            runtime, self._session, self._listeners, self._survey, inspector
+        )
         resources.callback(self._handshakes.close)
+        if self._is_successor:
+            await asyncio.to_thread(self._learn_from_predecessor)
+            self._handshakes.flows.prepare_to_inherit()
+            runtime.inherit_captured = self._handshakes.flows.inherit
         loop.add_reader(self._session.packet_log.fileno(), self._read_log)
         resources.callback(loop.remove_reader, self._session.packet_log.fileno())
         for version, listener in self._listeners.items():
             self._watch_listener(version)
             resources.callback(loop.remove_reader, listener.fileno())
         await self._offer_controls()
+        resources.callback(asyncio.create_task(self._keep_surveying()).cancel)
         self._renew()
         lan = self._config.gateway
         log.info(
-            "capturing %s over %s",
+            "%s %s over %s",
+            "drained, as the old process was: not capturing" if self._is_drained else "capturing",
             f"TCP routed to and from {lan}" if lan else "this network namespace's TCP",
             " and ".join(f"IPv{version}" for version in versions),
         )
 
+    async def _open_session(self, versions: list[int]) -> None:
+        runtime, resources = self.runtime, self._resources
+        mark = runtime.table.mark(Kind.CLIENT_LEG)
+        ports = {}
+        resources.callback(self._listeners.clear)
+        with explaining("open a transparent socket", "run as root, or grant CAP_NET_ADMIN"):
+            for version in versions:
+                listener = resources.enter_context(sockets.new_socket(version, mark))
+                runtime.relay.prepare(listener)
+                ports[version] = sockets.listen(listener, version)
+                self._listeners[version] = listener
+        with explaining("read the host's rules and settings", "run as root"):
+            await self._survey.refresh(self._config)
+        # A listener keeps the backlog that it was given.
+        self._listener_room = self._survey.facts.listener_room
+        policy = Policy(self._config, self._own_ports, self._survey.facts)
+        self._session = Session(runtime.table, policy, ports)
+        resources.callback(self._session.close)
+
+    def _learn_from_predecessor(self) -> None:
+        """An upgrade must not undo the operator's drain, or make `doctor` doubt the policy."""
+        for slot in control.listening_slots():
+            with contextlib.suppress(WarpproxyError):
+                if status := control.ask(slot, "status"):
+                    self._is_drained |= status["state"] == "drained"
+                    self._session.matched_before |= {*status.get("matched_before", ())}
+                    self._session.matched_before |= matched_entries(slot, Policy(self._config))
+
+    async def _load_inspector(self) -> Inspector | None:
+        try:
+            inspector = await asyncio.to_thread(Inspector)
+        except OSError as error:
+            message = "without eBPF (%s), applications' own timeouts and bound ports go unseen"
+            log.warning(message, error.strerror or error)
+            return None
+        self._resources.callback(inspector.close)
+        return inspector
+
     async def reload(self, config: Config) -> None:
-        self._session.set_policy(self._policy(config))
-        self._config = config.capture
+        if self._missing:
+            return
+        async with self._changing_policy:
+            own_ports = self._ports_of(config)
+            with contextlib.suppress(OSError):
+                await self._survey.refresh(config.capture)
+            policy = Policy(config.capture, own_ports, self._survey.facts)
+            await asyncio.to_thread(self._session.set_policy, policy)
+            self._config, self._own_ports = config.capture, own_ports
         for listener in self._listeners.values():
             self.runtime.relay.prepare(listener)
 
+    async def _keep_surveying(self) -> None:
+        applied = self._survey.facts
+        while True:
+            await asyncio.sleep(_SURVEY_INTERVAL_S)
+            try:
+                await self._handshakes.flows.find_black_holes()
+                async with self._changing_policy:
+                    await self._survey.refresh(self._config)
+                    if (facts := self._survey.facts) != applied:
+                        policy = Policy(self._config, self._own_ports, facts)
+                        await asyncio.to_thread(self._session.set_policy, policy)
+                        applied = facts
+            except (OSError, NftablesError) as error:
+                log.debug("the survey of this host failed, and will be repeated: %s", error)
+
     async def drain(self) -> None:
         self._is_leaving = True
+        if self._missing:
+            return
         self._renew()
         self._read_log()
-        deadline_s = time.monotonic() + DIAL_TIMEOUT_S + 0.5
+        deadline_s = time.monotonic() + LONGEST_DIAL_S
         while self._handshakes and time.monotonic() < deadline_s:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         self._handshakes.close()
@@ -107,27 +192,40 @@ class Transparent(Component):
 
     def status(self) -> dict[str, Any]:
         """Safe from any thread."""
+        outcomes = dict.fromkeys(Outcome, 0) if self._missing else self._handshakes.outcomes
         return {
             "pid": os.getpid(),
             "gateway": self._config.gateway,
             "state": self._state,
-            "held_syns": len(self._handshakes),
-            "max_held_syns": self._config.max_held_syns,
-            "handshakes": {str(name): n for name, n in self._handshakes.outcomes.items()},
+            "is_successor": self._is_successor,
+            "mark_mask": self._config.mark_mask,
+            "ignore_forward_rules": self._config.ignore_forward_rules,
+            "matched_before": [] if self._missing else sorted(self._session.matched_before),
+            "held_syns": 0 if self._missing else len(self._handshakes),
+            "max_held_syns": self._most_held,
+            "handshakes": {str(name): n for name, n in outcomes.items()},
         }
+
+    @property
+    def _most_held(self) -> int:
+        return min(self._config.max_held_syns, self._listener_room)
 
     @property
     def _state(self) -> str:
         if self._is_drained or self._is_leaving:
             return "drained"
+        if self._missing:
+            return "unsupported"
         if self._is_broken:
             return "failing"
         if self._session.lease.unrouted:
             return "unrouted"
+        if any(each.network is None for each in self._survey.facts.hindrances):
+            return "hindered"
         return "full" if self._is_full else "capturing"
 
     def _why_not_ready(self) -> str | None:
-        if self._session.lease.has_lapsed:
+        if not self._missing and self._session.lease.has_lapsed:
             return "the capture lease has lapsed"
         return {
             "drained": "drained: `warpproxy drain --resume` undoes it",
@@ -135,45 +233,40 @@ class Transparent(Component):
             "unrouted": "the capture's routing rules do not work",
         }.get(self._state)
 
+    async def _set_drained(self, is_drained: bool | None) -> dict[str, object]:
+        if is_drained is not None and is_drained != self._is_drained:
+            self._is_drained = is_drained
+            self._renew()
+            log.info("drained: new connections go direct" if is_drained else "capturing again")
+        return self.status() | {"flows": self.runtime.relay.stats().flows}
+
     async def _offer_controls(self) -> None:
-        def report(*, is_drained: bool | None = None) -> dict[str, object]:
-            if is_drained is not None and is_drained != self._is_drained:
-                self._is_drained = is_drained
-                self._renew()
-                log.info("drained: new connections go direct" if is_drained else "capturing again")
-            return self.status() | {"flows": self.runtime.relay.stats().flows}
-
-        def action(is_drained: bool) -> Callable[[], Awaitable[dict[str, object]]]:
-            async def act() -> dict[str, object]:
-                return report(is_drained=is_drained)
-
-            return act
-
         runtime = self.runtime
         runtime.readiness_checks.append(self._why_not_ready)
         runtime.collectors.append(CaptureCollector(self.status))
-        runtime.admin_actions.update(drain=action(True), resume=action(False))
-        requests: dict[str, Callable[[], dict[str, object]]] = {
-            **runtime.control_requests,
-            "status": report,
-            "drain": lambda: report(is_drained=True),
-            "resume": lambda: report(is_drained=False),
-        }
+        runtime.admin_actions.update(
+            drain=functools.partial(self._set_drained, True),
+            resume=functools.partial(self._set_drained, False),
+        )
+        actions = runtime.admin_actions | {"status": functools.partial(self._set_drained, None)}
+        actions |= {word: _awaitable(ask) for word, ask in runtime.control_requests.items()}
         try:
-            server = await control.serve(runtime.table.slot, requests)
+            server = await control.serve(runtime.table.slot, actions)
         except OSError as error:
             log.warning("`warpproxy drain` will not reach this proxy: %s", error.strerror)
         else:
             self._resources.callback(server.close)
 
-    def _policy(self, config: Config) -> Policy:
+    def _ports_of(self, config: Config) -> set[int]:
         own_ports = {forward.listen.port for forward in config.forward}
         for name, sock in self.runtime.sockets.in_use.items():
             if name.startswith("admin "):
                 own_ports.add(sock.getsockname()[1])
-        return Policy(config.capture, own_ports)
+        return own_ports
 
     def _renew(self) -> None:
+        if self._missing:
+            return
         if self._renewal:
             self._renewal.cancel()
         self._renewal = asyncio.get_running_loop().call_later(RENEWAL_INTERVAL_S, self._renew)
@@ -182,9 +275,14 @@ class Transparent(Component):
         if self._session.packet_log.lag_s:
             # A read that stopped just at the end has not found that out.
             asyncio.get_running_loop().call_soon(self._read_log)
-        elif len(self._handshakes) <= self._config.max_held_syns // 2:
+        elif self._has_room_again:
             self._is_full = False
         self._session.lease.renew(is_open=self._takes_more)
+        self._handshakes.flows.follow_timeouts()
+
+    @property
+    def _has_room_again(self) -> bool:
+        return not self._session.packet_log.lag_s and len(self._handshakes) <= self._most_held // 2
 
     @property
     def _takes_more(self) -> bool:
@@ -199,11 +297,11 @@ class Transparent(Component):
         log.warning("the proxy stalled for longer than its lease: connections went direct")
         self._handshakes.drop_dials()
         while entries := list(self._session.packet_log.read()):
-            for event, segment in entries:
-                if event in _HELD:
-                    self._handshakes.settle(segment, Outcome.ABANDONED)
+            for logged in entries:
+                if logged.event in _HELD:
+                    self._handshakes.settle(logged, Outcome.ABANDONED)
                 else:
-                    self._handshakes.observe(event, segment)
+                    self._handshakes.observe(logged)
 
     def _read_log(self) -> None:
         if not self._listeners:
@@ -221,22 +319,24 @@ class Transparent(Component):
     def _handle_log(self) -> None:
         if self._session.lease.has_lapsed:
             self._renew()
-        for event, segment in self._session.packet_log.read():
-            if event not in _HELD:
-                self._handshakes.observe(event, segment)
+        handshakes = self._handshakes
+        for logged in self._session.packet_log.read():
+            if logged.event not in _HELD:
+                handshakes.observe(logged)
             elif self._session.lease.has_lapsed:
-                self._handshakes.settle(segment, Outcome.ABANDONED)
+                handshakes.settle(logged, Outcome.ABANDONED)
             elif self._takes_more:
-                self._handshakes.begin(segment, event)
-                if len(self._handshakes) >= self._config.max_held_syns:
-                    self._become_full(
-                        f"{len(self._handshakes)} SYNs are held (capture.max_held_syns)"
-                    )
-                elif self._session.packet_log.lag_s > _MAX_LAG_S:
-                    self._become_full("SYNs come faster than the proxy can answer them")
+                handshakes.begin(logged)
+                if len(handshakes) >= self._most_held:
+                    limit = "capture.max_held_syns, or net.core.somaxconn"
+                    self._become_full(f"{len(handshakes)} SYNs are held ({limit})")
+                elif self._session.packet_log.lag_s > self._config.max_delay_ms / 1000:
+                    self._become_full("SYNs wait for longer than capture.max_delay_ms")
             else:
                 outcome = Outcome.NO_ROOM if self._is_full else Outcome.NOT_CAPTURING
-                self._handshakes.let_pass(segment, outcome)
+                handshakes.let_pass(logged, outcome)
+        if self._is_full and self._has_room_again:
+            self._renew()
 
     def _become_full(self, cause: str) -> None:
         self._is_full = True
@@ -259,6 +359,13 @@ class Transparent(Component):
             loop.call_later(_ACCEPT_PAUSE_S, self._watch_listener, version)
 
 
+def _awaitable(ask: Callable[[], dict[str, object]]) -> Callable[[], Awaitable[dict[str, object]]]:
+    async def answer() -> dict[str, object]:
+        return ask()
+
+    return answer
+
+
 def _check_host(lan: str | None) -> list[int]:
     """Returns the IP versions to capture."""
     versions = usable_versions()
@@ -270,7 +377,6 @@ def _check_host(lan: str | None) -> list[int]:
             known = ", ".join(interfaces[:12]) or "none"
             raise WarpproxyError(f"--gateway: {lan} is no LAN interface; this host has: {known}")
         switches = (f"ipv4/conf/{lan}/forwarding", "ipv6/conf/all/forwarding")
-        paths = [path for name in switches if (path := Path("/proc/sys/net", name)).exists()]
-        if paths and all(path.read_text().strip() == "0" for path in paths):
+        if {value for name in switches for value in sysctl(f"net/{name}")} == {0}:
             log.warning("this host routes nothing: run `sysctl -w net.ipv4.ip_forward=1`")
     return versions

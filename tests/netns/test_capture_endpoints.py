@@ -1,0 +1,172 @@
+"""What an endpoint has asked of its socket or its path holds through the proxy."""
+
+import socket
+import time
+
+import pytest
+
+from support import require_root, wait_until
+from support.capture import (
+    CLIENT,
+    SERVER,
+    captured,
+    chain,
+    converse,
+    counted,
+    everywhere,
+    outcomes,
+    receive,
+    send_bulk,
+)
+
+IP_MINTTL, IPV6_MINHOPCOUNT = 21, 73
+TCPI_ECN = 8
+in_a_sidecar = pytest.mark.parametrize("place", ["outbound", "inbound"])
+
+
+def application_and_peer(network, place, pair):
+    """The sidecar's application, and the host at the far end."""
+    return (pair[0], network.server) if place == "outbound" else (pair[1], network.client)
+
+
+@in_a_sidecar
+def test_a_user_timeout_and_a_keepalive_find_a_dead_peer(shared, place):
+    require_root()
+    network, proxy = shared
+    (timing, far), (probing, _), (patient, _) = (
+        application_and_peer(network, place, network.connect(network.listen(host)))
+        for host in (*SERVER.values(), SERVER[4])
+    )
+    timing.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 300)
+    probing.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT):
+        probing.setsockopt(socket.IPPROTO_TCP, option, 1)
+    wait_until(lambda: captured(proxy) == 3)
+    chain(far, "prerouting", "meta l4proto tcp drop")
+    for sock in (timing, patient):
+        sock.sendall(b"request")
+    for sock in (timing, probing):
+        sock.settimeout(30)
+        with pytest.raises(ConnectionResetError):
+            sock.recv(1)
+    assert patient.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) == 0
+
+
+@in_a_sidecar
+def test_a_port_that_the_client_chose_reaches_the_server(shared, place):
+    require_root()
+    network, _ = shared
+    for port in (700, 45001) if place == "outbound" else (700,):
+        client = network.socket(network.client, SERVER[4])
+        client.bind((CLIENT[4], port))
+        _, server = network.connect(network.listen(), client=client)
+        assert server.getpeername() == (CLIENT[4], port)
+
+
+@pytest.mark.parametrize("place", ["outbound"])
+def test_an_application_keeps_all_of_a_narrow_port_range(shared):
+    network, proxy = shared
+    listener, key = network.listen(), "net.ipv4.ip_local_port_range"
+    network.client.sysctl({key: "50000 50099"})
+    wait_until(lambda: "only 100 ephemeral ports" in proxy.log)
+    wait_until(lambda: not network.is_captured(proxy, network.listen()))
+    for _ in range(100):
+        network.connect(listener)
+    network.client.sysctl({key: "32768 60999"})
+    wait_until(lambda: network.is_captured(proxy, network.listen()))
+
+
+@everywhere
+def test_both_ends_may_check_the_hop_limit(shared, place):
+    network, proxy = shared
+    options = {
+        4: (0, socket.IP_TTL, IP_MINTTL),
+        6: (41, socket.IPV6_UNICAST_HOPS, IPV6_MINHOPCOUNT),
+    }
+    for version, host in SERVER.items():
+        level, sent, least = options[version]
+        listener, client = network.listen(host), network.socket(network.client, host)
+        for sock in (listener, client):
+            sock.setsockopt(level, sent, 255)
+            sock.setsockopt(level, least, 254)
+        converse(*network.connect(listener, client=client))
+    assert outcomes(proxy) == {"captured": 2}
+
+
+@pytest.mark.parametrize("place", ["gateway", "outbound"])
+def test_the_server_is_offered_ecn_if_the_client_offers_it(shared, place):
+    network, proxy = shared
+    for offers in (1, 0):
+        network.client.sysctl({"net.ipv4.tcp_ecn": 1 if offers else 2})
+        for host in SERVER.values():
+            pair = network.connect(network.listen(host))
+            converse(*pair)
+            for sock in pair:
+                options = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 8)[5]
+                assert bool(options & TCPI_ECN) == offers
+    assert outcomes(proxy) == {"captured": 4}
+
+
+@everywhere
+def test_a_small_mss_of_either_end_reaches_the_other(shared, place):
+    network, proxy = shared
+    for small in (0, 1):
+        client, listener = network.socket(network.client, SERVER[4]), network.listen()
+        (client, listener)[small].setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 400)
+        for sock in network.connect(listener, client=client):
+            assert sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG) <= 400
+    wait_until(lambda: captured(proxy) == 2)
+
+
+@everywhere
+def test_a_routes_congctl_does_not_replace_our_algorithm(shared, place):
+    network, proxy = shared
+    host, far = network.host_of(place), CLIENT[4] if place == "inbound" else SERVER[4]
+    via = host.run(f"ip route get {far}").split()[1:3]
+    host.ip(f"route add {far} {' '.join(via)} congctl reno")
+    network.callback(host.ip, f"route del {far}")
+    assert network.is_captured(proxy, network.listen())
+    ours = host.run(f"ss -HOti dst {far} and fwmark 0x77400000/0xffc00000").split()
+    assert "ESTAB" in ours
+    assert "reno" not in ours
+
+
+def test_a_gateways_legs_get_past_an_mtu_black_hole_and_an_outage_is_none(network):
+    site = network.site
+    site.ip(*(f"link set {device} gso_max_segs 1" for device in ("lan0", "wan0")))
+    proxy = network.start("gateway")
+    up, down = (network.connect(network.listen(host)) for host in SERVER.values())
+    chain(network.server, "prerouting", 'meta l4proto tcp counter drop comment "lost"')
+    up[0].sendall(bytes(1400))
+    wait_until(lambda: counted(network.server)["lost"] >= 6, 20)
+    assert "drops large packets" not in proxy.log
+
+    network.server.run("nft flush ruleset")
+    for host in (network.client, network.server):
+        chain(host, "prerouting", "meta length > 1400 drop")
+    for sock in (*up, *down):
+        sock.settimeout(30)
+    down[1].sendall(bytes(1400))
+    for receiver in (up[1], down[0]):
+        assert receive(receiver, 1400) == bytes(1400)
+    send_bulk(*up)
+    send_bulk(*reversed(down))
+    assert captured(proxy) == 2
+
+
+@pytest.mark.parametrize("place", ["gateway"])
+def test_a_client_that_does_not_hear_our_answer_goes_direct(shared):
+    network, proxy = shared
+    listener = network.listen()
+    assert network.is_captured(proxy, listener)
+    # Only the server announces this window.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_WINDOW_CLAMP, 5000)
+    chain(network.client, "input", "tcp flags syn,ack / syn,ack tcp window > 5000 drop")
+    started_s = time.monotonic()
+    client, ours = network.connect(listener)
+    assert time.monotonic() - started_s < 8
+    with pytest.raises(ConnectionResetError):
+        ours.recv(1)
+    with listener.accept()[0] as server:
+        converse(client, server)
+    assert outcomes(proxy) == {"captured": 1, "unheard": 1}

@@ -13,6 +13,7 @@ TEST_PACKAGES := \
 	bpftool
 # Installing these would start a server, so they are only unpacked. The first on offer is enough.
 TEST_UNPACKED := promtool,prometheus
+MACHINE_PACKAGES := curl debian-archive-keyring debootstrap procps
 
 # Without root, the packages that the demo needs are unpacked here too.
 UNPACKED := $(CURDIR)/.tools/root
@@ -25,6 +26,7 @@ export LD_LIBRARY_PATH := $(UNPACKED)/usr/lib/$(MULTIARCH):$(UNPACKED)/lib/$(MUL
 STUB_CHECKED := $(wildcard ext/warpproxy/relay/*.pyx ext/warpbench/relaybench/*.pyx)
 
 .PHONY: demo test test-capture test-upgrade test-guest test-fleet sanitize lint clean
+.PHONY: release test-release test-kubernetes
 
 demo:
 	@$(PYTHON) scripts/bootstrap.py $(DEMO_PACKAGES)
@@ -65,6 +67,27 @@ test-fleet:
 	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) --optional curl procps \
 		--unpack-whole keepalived
 	.venv/bin/pytest -rap tests/fleet/check_failover.py tests/fleet/check_scale_out.py $(ARGS)
+
+# dist/: the sdist, manylinux wheels for each Python, and a .deb. uv fetches the Pythons.
+release:
+	@$(PYTHON) scripts/bootstrap.py --group release $(DEMO_PACKAGES)
+	.venv/bin/python -m scripts.release $(ARGS)
+
+# What is in dist/, on clean Debian systems that boot in namespaces.
+test-release:
+	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) --optional $(MACHINE_PACKAGES)
+	.venv/bin/pytest -ra tests/fleet/check_packages.py $(ARGS)
+
+# The chart under a real API server and kubelet. It needs dist/ too, and micromamba.
+test-kubernetes: export PATH := $(CURDIR)/.tools/kubernetes/bin:$(PATH)
+test-kubernetes: .tools/kubernetes
+	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) --optional $(MACHINE_PACKAGES) openssl \
+		--unpack containerd runc containernetworking-plugins golang-github-containers-common
+	.venv/bin/pytest -ra tests/fleet/check_kubernetes.py $(ARGS)
+
+.tools/kubernetes:
+	micromamba create -qy -p $(CURDIR)/$@ -c conda-forge etcd kubernetes-helm prometheus \
+		kubernetes-client=1.34 kubernetes-node=1.34 kubernetes-server=1.34
 
 # The tests of the Cython modules, under AddressSanitizer and UndefinedBehaviorSanitizer.
 sanitize:

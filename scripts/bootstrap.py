@@ -142,13 +142,14 @@ def header_packages() -> list[str]:
     return packages
 
 
-def sync(with_dev_tools: bool) -> None:
+def sync(with_dev_tools: bool, groups: list[str]) -> None:
     environment = dict(os.environ)
     environment.pop("VIRTUAL_ENV", None)
     headers = UNPACKED / "usr/include"
     if headers.exists():
         environment["CPATH"] = f"{headers}:{headers}/python{sysconfig.get_python_version()}"
     command = [fetch_uv(), "sync", "--frozen", "--inexact"]
+    command += [f"--group={name}" for name in groups]
     if PYTHON_SUITS and not (ROOT / ".venv").exists():
         command += ["--python", sys.executable]
     if not with_dev_tools:
@@ -163,11 +164,12 @@ def main() -> None:
     parser.add_argument("--unpack", nargs="*", default=[], help="packages to unpack, as A or A,B")
     parser.add_argument("--unpack-whole", nargs="*", default=[], help="the same, with dependencies")
     parser.add_argument("--dev", action="store_true", help="add the test and lint tools")
+    parser.add_argument("--group", action="append", default=[], help="add a dependency group")
     arguments = parser.parse_args()
     try:
         needed = ["ca-certificates", *header_packages(), *arguments.packages]
         provide(needed, arguments.optional, arguments.unpack, arguments.unpack_whole)
-        sync(arguments.dev)
+        sync(arguments.dev, arguments.group)
     except subprocess.CalledProcessError as error:
         sys.exit(f"setup: {Path(error.cmd[0]).name} failed: its message is above")
     except OSError as error:

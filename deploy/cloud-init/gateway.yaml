@@ -1,8 +1,8 @@
 #cloud-config
 # A gateway VM with one interface, on Debian 12 or Ubuntu 24.04 or later.
-# Set SOURCE to your copy of this repository. The VM routes from the start, with or without the proxy.
+# Set PACKAGE to where you keep the .deb. The VM routes from the start, with or without the proxy.
 package_update: true
-packages: [gcc, git, libbpf1, nftables, python3-dev, python3-venv]
+packages: [curl]
 
 write_files:
   - path: /etc/sysctl.d/90-warpproxy.conf
@@ -16,19 +16,12 @@ write_files:
     content: |
       #!/bin/sh
       set -eu
-      SOURCE=https://git.example.com/warpproxy.git
+      PACKAGE=https://files.example.com/warpproxy_0.2.0_amd64.deb
       LAN=$(ip route show default | sed -n '1s/.* dev \([^ ]*\).*/\1/p')
 
-      git clone --depth 1 "$SOURCE" /usr/local/src/warpproxy
-      python3 -m venv /opt/warpproxy
-      /opt/warpproxy/bin/pip install /usr/local/src/warpproxy
-      ln -s /opt/warpproxy/bin/warpproxy /usr/local/bin/warpproxy
-
-      mkdir -p /etc/warpproxy
-      sed "s/^gateway = .*/gateway = \"$LAN\"/" /usr/local/src/warpproxy/deploy/systemd/warpproxy.toml \
-        > /etc/warpproxy/warpproxy.toml
-      cp /usr/local/src/warpproxy/deploy/systemd/warpproxy.service /etc/systemd/system/
-      systemctl daemon-reload
+      curl -fsSL -o /var/cache/warpproxy.deb "$PACKAGE"
+      DEBIAN_FRONTEND=noninteractive apt-get install -y /var/cache/warpproxy.deb
+      sed -i "s/^gateway = .*/gateway = \"$LAN\"/" /etc/warpproxy/warpproxy.toml
       systemctl enable --now warpproxy
       warpproxy doctor
 

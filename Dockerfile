@@ -21,7 +21,7 @@ RUN apt-get update \
  && apt-get install -y --no-install-recommends libbpf1 libnftables1 python3 \
  && rm -rf /var/lib/apt/lists/* /var/cache/apt/*
 COPY --from=build /opt/warpproxy /opt/warpproxy
-COPY deploy/healthcheck.py /opt/warpproxy/
+COPY deploy/healthcheck.py deploy/supervise.py /opt/warpproxy/
 ENV PATH=/opt/warpproxy/bin:$PATH
 LABEL org.opencontainers.image.title="warpproxy" \
       org.opencontainers.image.description="A transparent TCP performance proxy" \

@@ -1,5 +1,5 @@
-# A native sidecar (Kubernetes 1.29 or later): it is ready before the application starts, and
-# stops after it. Build the image, push it to your registry, and put its name below.
+# The sidecar written out, for a cluster that cannot use deploy/helm. docs/kubernetes.md explains it.
+# Build the image, push it to your registry, and put its name below.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -13,6 +13,8 @@ spec:
     metadata:
       labels:
         app: app
+      annotations:
+        kubectl.kubernetes.io/default-container: app
     spec:
       terminationGracePeriodSeconds: 60
       # From Kubernetes 1.32 these are allowed, and they bound the proxy's window:
@@ -20,33 +22,36 @@ spec:
       #   sysctls:
       #     - {name: net.ipv4.tcp_wmem, value: "4096 16384 33554432"}
       #     - {name: net.ipv4.tcp_rmem, value: "4096 131072 33554432"}
-      initContainers:
+      containers:
+        # First, so that its hook holds the application for up to 10 s, until the proxy is ready.
+        # No probes: a failing one would make the whole pod unready. In a Job, move it to
+        # initContainers and give it `restartPolicy: Always`.
         - name: warpproxy
-          image: registry.example.com/warpproxy:0.1.0
-          args: [run, --sidecar, --log-format, json]
-          restartPolicy: Always
+          image: registry.example.com/warpproxy:0.2.0
+          command: [python3, -IS, /opt/warpproxy/supervise.py]
+          args: [run, --sidecar, --log-format, json, --drain-timeout, "60"]
+          lifecycle:
+            postStart:
+              exec:
+                command: [python3, -IS, /opt/warpproxy/supervise.py, --wait]
+          env:
+            - {name: STATE_DIRECTORY, value: /var/lib/warpproxy}
+            - {name: WARPPROXY_ADMIN, value: "0.0.0.0:9470"}
+            - {name: WARPPROXY_ADMIN_TOKEN_FILE, value: /var/lib/warpproxy/token}
+            - {name: WARPPROXY_ADMIN_PUBLIC_METRICS, value: "true"}
+          ports:
+            - {name: warp-metrics, containerPort: 9470}
           securityContext:
             runAsUser: 0
+            runAsNonRoot: false
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
+            # CRI-O's RuntimeDefault refuses bpf(). containerd's allows it.
             seccompProfile:
-              type: RuntimeDefault
+              type: Unconfined
             capabilities:
               drop: [ALL]
               add: [NET_ADMIN, NET_RAW, BPF, PERFMON]
-          # The probes run inside, so the admin server can stay on loopback. There is no readiness
-          # probe: without the proxy the pod still serves, only slower.
-          startupProbe:
-            exec:
-              command: [python3, -IS, /opt/warpproxy/healthcheck.py, /readyz]
-            periodSeconds: 1
-            timeoutSeconds: 4
-            failureThreshold: 30
-          livenessProbe:
-            exec:
-              command: [python3, -IS, /opt/warpproxy/healthcheck.py]
-            periodSeconds: 10
-            timeoutSeconds: 4
           resources:
             requests:
               cpu: 100m
@@ -55,8 +60,11 @@ spec:
             # Socket buffers count as memory, up to 64 MB for each fast flow.
             limits:
               memory: 1Gi
-      containers:
+          volumeMounts:
+            - {name: warpproxy-state, mountPath: /var/lib/warpproxy}
         - name: app
           image: docker.io/library/nginx:stable
           ports:
             - containerPort: 80
+      volumes:
+        - {name: warpproxy-state, emptyDir: {}}

@@ -99,3 +99,10 @@ def test_the_token_is_never_printed():
     config = load({"ADMIN_TOKEN": TOKEN, "ADMIN": "OFF"})
     assert config.admin.listen is None
     assert TOKEN not in config.model_dump_json() + repr(config)
+
+
+def test_public_metrics_open_nothing_else():
+    guard = Guard(TOKEN, on_loopback=False, allowed_hosts=frozenset(), public_metrics=True)
+    assert status(guard) == 200
+    assert status(guard, path="/api/v1/flows") == status(guard, "POST") == 401
+    assert status(guard, host="rebound.example") == 403

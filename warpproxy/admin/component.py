@@ -84,7 +84,8 @@ class AdminServer(Component):
         names = {*config.admin.allowed_hosts}
         if config.admin.listen is not None:
             names.add(config.admin.listen.host.removesuffix("."))
-        return Guard(token, ip_address(self.address.host).is_loopback, frozenset(names))
+        on_loopback = ip_address(self.address.host).is_loopback
+        return Guard(token, on_loopback, frozenset(names), config.admin.public_metrics)
 
     def _run(self, link: ProxyLink, listener: socket.socket) -> None:
         try:

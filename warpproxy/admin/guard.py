@@ -23,6 +23,7 @@ class Guard:
     token: str | None
     on_loopback: bool
     allowed_hosts: frozenset[str]
+    public_metrics: bool = False
 
     def check(
         self, method: str, path: str, host: str | None, authorization: str | None
@@ -35,7 +36,7 @@ class Guard:
                 HTTPStatus.FORBIDDEN,
                 "unknown Host header: use an IP address, or add the name to admin.allowed_hosts",
             )
-        if reads and self.on_loopback:
+        if reads and (self.on_loopback or (self.public_metrics and path == "/metrics")):
             return None
         if self.token is None:
             return Refusal(

@@ -51,6 +51,7 @@ class AdminConfig(Section):
     token: SecretStr | None = None
     token_file: Path | None = None
     allowed_hosts: tuple[_HostName, ...] = Field(default=(), max_length=256)
+    public_metrics: bool = False
     max_metric_paths: int = Field(default=64, ge=0, le=1024)
 
     def read_token(self) -> str | None:

@@ -70,6 +70,7 @@ def uplink_of(*groups):
 
 def test_the_uplink_is_the_bottleneck_that_most_peers_share():
     assert uplink_of() == ("idle", None)
+    assert find_uplink(rank([make_path(1)]), {}).state == "unknown"
     assert uplink_of((1, True)) == ("full", 1)
     assert uplink_of((1, False), (7, True)) == ("full", 2)
     assert uplink_of((1, True), (7, False)) == ("not_full", 2)

@@ -102,7 +102,7 @@ def test_a_peers_summary_weighs_each_reading_by_its_bytes():
         make_path(1, delivered_bytes=4000, idle_s=30),
     ):
         kept.add_peers(watch.look([path]), NOW_S)
-    summary = kept.peers(0, "10.0.0.1", 1)[0][2].summary()
+    summary = kept.peers(20_000, "10.0.0.1", 1)[0][2].summary()
     assert [summary[key] for key in ("delivered_bytes", "congested_ratio", "queue_us")] == [
         *(4000, 0.75, 26_250)
     ]

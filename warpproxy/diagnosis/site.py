@@ -17,6 +17,7 @@ _FAULTS_OF_A_LINK = (Diagnosis.CONGESTION, Diagnosis.JITTER, Diagnosis.BOTH, Dia
 
 class UplinkState(StrEnum):
     IDLE = "idle"
+    UNKNOWN = "unknown"
     FULL = "full"
     NOT_FULL = "not_full"
 
@@ -69,8 +70,10 @@ def find_uplink(ranking: Ranking, bottlenecks: Mapping[int, BottleneckStatus]) -
     """The uplink is the bottleneck that has the most busy peers behind it."""
     peers = {(e.status.bottleneck_id, e.status.peer) for e in ranking.paths if e.is_busy_outside}
     behind = Counter(key for key, _ in peers if key in bottlenecks)
-    if not behind:
+    if not peers:
         return Uplink(UplinkState.IDLE, "Nothing is being sent to far peers.")
+    if not behind:
+        return Uplink(UplinkState.UNKNOWN, "No bottleneck has been found yet.")
     widest = bottlenecks[max(behind, key=lambda key: (behind[key], bottlenecks[key].is_full, -key))]
     if behind[widest.id] == 1 and len(behind) > 1:
         full = sum(bottlenecks[key].is_full for key in behind)

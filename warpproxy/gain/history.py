@@ -55,6 +55,13 @@ def _summing(sums: Sequence[str]) -> str:
     return ", ".join(f"sum({column})" for column in sums)
 
 
+def _choosing(first_day: int, peer: str | None) -> str:
+    if peer is None:
+        return f"day >= {first_day}"
+    # With the days listed, the primary key leads straight to the peer.
+    return f"day IN {tuple(range(first_day, first_day + DAYS))} AND peer = :peer"
+
+
 _SCHEMA = (
     _table("gain", _GAIN_KEYS, _GAIN_SUMS)
     + _table("peers", _PEER_KEYS, _PEER_SUMS)
@@ -101,14 +108,13 @@ class History:
     def _compare(
         self, key: str, first_day: int, peer: str | None, most: int
     ) -> dict[Any, Comparison]:
-        chosen = "FROM (SELECT *, " + key + " AS name FROM gain) WHERE day >= :day"
-        chosen += " AND peer = coalesce(:peer, peer)"
+        chosen = f"FROM (SELECT *, {key} AS name FROM gain) WHERE {_choosing(first_day, peer)}"
         rows = self._read(
             f"""SELECT name, holdout_percent, is_upload, is_proxied, {_summing(_GAIN_SUMS)} {chosen}
             AND name IN (
                 SELECT name {chosen} AND name != '' GROUP BY 1 ORDER BY sum(bytes) DESC LIMIT :most
             ) GROUP BY 1, 2, 3, 4""",
-            {"day": first_day, "peer": peer, "most": most},
+            {"peer": peer, "most": most},
         )
         found: dict[Any, Comparison] = defaultdict(Comparison)
         moved_bytes: dict[Any, int] = defaultdict(int)
@@ -125,9 +131,9 @@ class History:
         """The busiest first, each with the last day on which it was sent to."""
         rows = self._read(
             f"""SELECT peer, max(day), {_summing(_PEER_SUMS)} FROM peers
-            WHERE day >= :day AND peer = coalesce(:peer, peer)
+            WHERE {_choosing(first_day, peer)}
             GROUP BY peer ORDER BY sum(bytes) DESC LIMIT :most""",
-            {"day": first_day, "peer": peer, "most": most},
+            {"peer": peer, "most": most},
         )
         return [(name, last_day, PeerTotals(*sums)) for name, last_day, *sums in rows]
 

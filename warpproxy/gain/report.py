@@ -80,6 +80,6 @@ def _in_words(speed: Estimate | None, delay: Estimate | None, counts: list[int])
     if delay is None:
         return words
     if delay.low <= 1 <= delay.high:
-        return f"{words} Uploads see no added delay."
+        return f"{words} Uploads see no measurable change in delay."
     change = duration(delay.direct * abs(delay.ratio - 1))
     return f"{words} Uploads see {change} {'more' if delay.ratio > 1 else 'less'} delay."

@@ -19,7 +19,7 @@ function ceilingUs(samples) {
   const sorted = samples.map((sample) => sample.rtt_us).sort((a, b) => a - b);
   const top = Math.max(1.1 * (sorted[Math.floor(0.99 * sorted.length)] ?? 0), 100);
   const decade = 10 ** Math.floor(Math.log10(top));
-  return decade * [1, 2, 3, 4, 6, 8, 10].find((step) => step * decade >= top);
+  return decade * [1, 1.2, 1.6, 2, 3, 4, 6, 8, 10].find((step) => step * decade >= top);
 }
 
 // Unbroken stretches with one verdict. Each starts at the last sample of the one before it.

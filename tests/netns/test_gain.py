@@ -1,13 +1,13 @@
 """The holdout and the measured gain, on real connections."""
 
 import signal
+import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from support import require_root, wait_until
-from support.capture import CLIENT, SERVER, captured, run_in
+from support.capture import CLIENT, SERVER, captured, receive, run_in
 from warpbench.gain_check import ExchangeServer, exchange
 
 # Enough that each group has its ten samples in all but one run in 100,000.
@@ -23,13 +23,10 @@ def slow_down(namespace, device, mbit_s):
     namespace.run(f"tc qdisc add dev {device} root tbf rate {mbit_s}mbit burst 3100 limit 4mb")
 
 
-def connections(network, server, count, work, at_once=1):
-    def one(sock):
-        with sock:
+def connections(network, server, count, work):
+    for _ in range(count):
+        with server.connect(network.client) as sock:
             work(sock)
-
-    with ThreadPoolExecutor(at_once) as pool:
-        list(pool.map(one, [server.connect(network.client) for _ in range(count)]))
 
 
 def gain_after(proxy, samples):
@@ -48,6 +45,7 @@ def named(rows):
     ("place", "version", "peer", "asked", "answered"),
     [
         ("gateway", 4, SERVER, "upload", "download"),
+        ("gateway of the server", 6, CLIENT, "download", "upload"),
         ("outbound", 6, SERVER, "upload", "download"),
         ("inbound", 4, CLIENT, "download", "upload"),
     ],
@@ -58,11 +56,15 @@ def test_each_connection_is_counted_in_its_own_group(
     if place == "gateway":
         nat = "chain out { type nat hook postrouting priority 100; oifname wan0 masquerade; }"
         network.site.run("nft -f -", stdin=f"table inet nat {{\n{nat}\n}}\n")
+    network.client.sysctl({"net.ipv4.tcp_ecn": 1})
+    lan = ["--gateway", "wan0"] if place == "gateway of the server" else []
     with (
         ExchangeServer(network.server, SERVER[version]) as server,
         ExchangeServer(network.server, SERVER[version]) as bypassed,
     ):
-        proxy = network.start(place, "--holdout", "50%", "--bypass", f":{bypassed.address[1]}")
+        proxy = network.start(
+            place.split()[0], *lan, "--holdout=50%", f"--bypass=:{bypassed.address[1]}"
+        )
         connections(network, bypassed, 3, lambda sock: exchange(sock, 50_000))
         connections(network, server, 20, lambda sock: exchange(sock, 50_000, 600_000))
         both = captured(proxy), 20 - captured(proxy)
@@ -99,15 +101,15 @@ def test_a_trickle_is_no_transfer(network):
     slow_down(network.site, "wan0", 2)
     proxy = network.start("gateway", "--holdout", 50)
     listener = network.listen()
-    client, _ = network.connect(listener)
-    client.setsockopt(6, 1, 1)  # TCP_NODELAY
+    client, server = network.connect(listener)
+    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     for _ in range(60):
         client.sendall(bytes(500))
         time.sleep(0.002)
     client.close()
+    assert len(receive(server, 30_001)) == 30_000
     with ExchangeServer(network.server, SERVER[4]) as server:
         connections(network, server, 1, lambda sock: exchange(sock, 0, 50_000))
-    wait_until(lambda: not network.client.run("ss -Htn state fin-wait-1").strip())
     assert sum(named(gain_after(proxy, 1)["by_direction"])["upload"]) == 0
 
 
@@ -139,15 +141,19 @@ def test_a_network_that_loses_is_bypassed_kept_and_tried_again(network, tmp_path
 
     reload("holdout = 50, bypass_slower = true, retry_after_s = 4")
     with ExchangeServer(network.server, SERVER[4]) as server:
-        connections(network, server, COUNT, lambda sock: exchange(sock, 40_000))
+        # All are opened first, or the bypass would begin before the last.
+        for sock in [server.connect(network.client) for _ in range(COUNT)]:
+            with sock:
+                exchange(sock, 40_000)
     assert gain_after(proxy, COUNT)["verdict"] == "slower"
     wait_until(lambda: "bypassing 10.2.0.0/24 for 4 s" in proxy.log)
     wait_until(lambda: "10.2.0.0/24" in network.site.run("nft list ruleset"))
     assert share_captured(4) == 0
     assert share_captured(6) > 0
 
-    proxy.stop()
-    proxy = network.start("gateway", "--config", config)
+    old = proxy
+    proxy = network.start("gateway", "--config", config, "--take-over", old.process.pid)
+    assert old.process.wait(20) == 0
     words = run_in(network.site, "gain", f"--admin=127.0.0.1:{proxy.admin_port}").stdout
     assert words.startswith("Slower: ")
     [past] = proxy.get_json(f"/api/v1/peers?peer={SERVER[4]}")["peers"]

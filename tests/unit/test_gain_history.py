@@ -11,8 +11,11 @@ import pytest
 
 from support import require_root
 from support.admin import CONGESTED, make_path, make_transfers
+from warpproxy.config.gain import GainConfig
+from warpproxy.errors import WarpproxyError
 from warpproxy.gain import history
 from warpproxy.gain.history import DAY_S, FILE_NAME, History
+from warpproxy.gain.ledger import Ledger
 from warpproxy.gain.peers import PeerWatch
 from warpproxy.gain.report import describe
 
@@ -75,6 +78,18 @@ def test_two_processes_add_to_one_file_during_an_upgrade(tmp_path):
         list(threads.map(work, range(2)))
     with opened(tmp_path) as kept:
         assert samples_in(kept) == 41 * 40
+
+
+def test_without_ebpf_the_report_says_why_nothing_is_measured(caplog):
+    def refuse():
+        raise WarpproxyError("grant CAP_BPF")
+
+    ledger = Ledger(None, None)
+    ledger.configure(GainConfig(holdout=50), refuse)
+    report = ledger.report()
+    assert (report["measuring"], report["ratio"]) == (False, None)
+    assert report["notes"] == ["Nothing is being measured: grant CAP_BPF."]
+    assert len(caplog.messages) == 1
 
 
 def test_thirty_days_are_kept(tmp_path):

@@ -28,6 +28,8 @@ def size(value_bytes: float) -> str:
 
 
 def factor(ratio: float) -> str:
+    if ratio < 0.0995:
+        return f"{ratio:.2g}x"
     return f"{ratio:.2f}x" if ratio < 1.995 else f"{_short(ratio)}x"
 
 

@@ -33,4 +33,7 @@ export function size(bytes) {
   return `${bytes} B`;
 }
 
-export const factor = (ratio) => `${ratio < 1.995 ? ratio.toFixed(2) : short(ratio)}×`;
+export function factor(ratio) {
+  if (ratio < 0.0995) return `${ratio.toPrecision(2)}×`;
+  return `${ratio < 1.995 ? ratio.toFixed(2) : short(ratio)}×`;
+}

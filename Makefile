@@ -37,11 +37,11 @@ test:
 		--unpack $(TEST_UNPACKED)
 	.venv/bin/pytest -ra $(ARGS)
 
-# Random socket behaviour on random hosts against a direct connection, and a real WireGuard.
+# The slower tests of capture: endpoints' options, marks, random hosts, and a real WireGuard.
 test-capture:
 	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) \
 		--optional conntrack procps wireguard-go wireguard-tools
-	.venv/bin/pytest -ra tests/capture/check_differential.py tests/capture/check_wireguard.py $(ARGS)
+	.venv/bin/pytest -ra $(filter-out %_upgrade.py,$(wildcard tests/capture/check_*.py)) $(ARGS)
 
 # A live upgrade from the first release, which is built once from the history.
 RELEASE_COMMIT := 107e455

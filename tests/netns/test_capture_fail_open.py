@@ -177,11 +177,12 @@ def test_routing_rules_that_are_removed_or_overtaken_come_back(network):
     proxy = network.start("gateway")
     listener = network.listen()
     flow = network.connect(listener)
-    for change in ("rule del pref 101", "rule add pref 50 lookup main"):
-        network.site.ip(f"route replace default via {SERVER[4]}", change)
+    changes = ("del pref 101", "add pref 50 lookup main", "add lookup main suppress_prefixlength 0")
+    for change in changes:
+        network.site.ip(f"route replace default via {SERVER[4]}", f"rule {change}")
         converse(*flow)
         assert network.is_captured(proxy, listener)
-    assert proxy.log.count("put back") == 2
+    assert proxy.log.count("put back") == 3
 
 
 @pytest.mark.parametrize(

@@ -6,17 +6,19 @@ TCP packet through the text of the ruleset. Where it cannot tell, it takes a rul
 
 import contextlib
 import re
+import subprocess
 import sys
 from collections.abc import Generator, Iterator
 from ipaddress import IPv4Network, IPv6Network, ip_network
 
 from warpproxy.capture.host_facts import Hindrance
 from warpproxy.capture.netlink import DUMP, NETLINK_NETFILTER, Netlink, attributes
-from warpproxy.capture.nftables import shared_nftables
 
-#: Prints the ruleset. A large one takes longer to list than the lease lasts.
-LISTING_COMMAND = (sys.executable, "-m", __name__)
-
+_LISTER = (
+    "import sys; from warpproxy.capture.nftables import Nftables; "
+    "sys.stdout.buffer.write(Nftables().rules_as_text().encode())"
+)
+_LISTING_TIMEOUT_S = 60
 _Network = IPv4Network | IPv6Network | None
 _GET_CHAIN, _GET_GENERATION = 10 << 8 | 4, 10 << 8 | 16
 _CHAIN_TABLE, _CHAIN_HOOK, _HOOK_NUMBER, _GENERATION_ID = 1, 4, 1, 1
@@ -61,7 +63,19 @@ def generation() -> bytes:
     return attributes(reply[4:])[_GENERATION_ID]
 
 
-def are_present() -> bool:
+def read(lan: str) -> list[Hindrance]:
+    """Blocks. Another process lists the rules, which may take longer than the lease lasts.
+
+    Raises OSError, or subprocess.SubprocessError.
+    """
+    if not _are_present():
+        return []
+    command = [sys.executable, "-P", "-c", _LISTER]
+    listed = subprocess.run(command, capture_output=True, check=True, timeout=_LISTING_TIMEOUT_S)
+    return hindrances(listed.stdout.decode(errors="replace"), lan)
+
+
+def _are_present() -> bool:
     """Whether other software has a chain on a forwarded packet's way. Quicker than a listing."""
     with contextlib.closing(Netlink(NETLINK_NETFILTER)) as connection:
         chains = [attributes(reply[4:]) for reply in connection.request(_GET_CHAIN, bytes(4), DUMP)]
@@ -160,7 +174,3 @@ def _networks(words: str) -> Iterator[IPv4Network | IPv6Network]:
     for text in _ADDRESS.findall(words):
         with contextlib.suppress(ValueError):
             yield ip_network(text)
-
-
-if __name__ == "__main__":
-    sys.stdout.buffer.write(shared_nftables().rules_as_text().encode())

@@ -24,6 +24,7 @@ class Injector:
     def __init__(self, marks: Marks, version: int) -> None:
         self._marks = marks
         self._version = version
+        self._socket_mark = 0
         nowhere = (LOOPBACK[version], 0)
         self._blank = Segment.bare_syn(Ends.between(nowhere, nowhere))
         self._socket = socket.socket(FAMILIES[version], socket.SOCK_RAW, socket.IPPROTO_RAW)
@@ -71,7 +72,9 @@ class Injector:
 
     def _mark(self, kind: Kind, foreign_mark: int = 0) -> None:
         """On the socket, from where the rules can restore it."""
-        set_mark(self._socket, self._marks.of(kind) | foreign_mark)
+        if (mark := self._marks.of(kind) | foreign_mark) != self._socket_mark:
+            set_mark(self._socket, mark)
+            self._socket_mark = mark
 
     def close(self) -> None:
         self._socket.close()

@@ -50,6 +50,8 @@ class Event(StrEnum):
     BLOCKED = "blocked"
     #: A gateway's leg was stopped on a way that the forward chain has yet to allow.
     DOUBTED = "doubted"
+    #: It has allowed it now.
+    ALLOWED = "allowed"
     #: Conntrack has forgotten the leg to which this packet was going.
     CLIENT_UNTRACKED = "client_untracked"
     SERVER_UNTRACKED = "server_untracked"

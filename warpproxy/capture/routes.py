@@ -30,6 +30,9 @@ _LOOKUP, _GOTO, _NOP = 1, 2, 3
 _ROUTE_DESTINATION, _ROUTE_OIF, _ROUTE_METRICS, _ROUTE_TABLE, _ROUTE_MARK = 1, 4, 8, 15, 16
 _METRIC_FEATURES, _METRIC_ALGORITHM, _FEATURE_ECN = 12, 16, 1
 _UNICAST = 1
+# RTNLGRP_IPV4_RULE and RTNLGRP_IPV6_RULE.
+_RULE_GROUPS = 1 << 7 | 1 << 18
+_CHANGES_PER_CALL = 256
 _LOCAL, _STATIC, _HOST_SCOPE, _LOOPBACK_INDEX = 2, 4, 254, 1
 # rtmsg and fib_rule_hdr: family, prefix length, protocol, scope, and the type or action.
 _HEADER = struct.Struct("=BB3xBBB4x")
@@ -92,6 +95,16 @@ class Routes:
         address = socket.inet_pton(FAMILIES[version], ELSEWHERE[version])
         return self.is_local(address, marks.of(Kind.LOOPED))
 
+    def are_overtaken(self, slot: int, version: int) -> bool:
+        """Whether there is another's rule ahead of ours, and room ahead of that.
+
+        It may take only some destinations, as one of wg-quick's does, and so pass a trial.
+        """
+        rules = self._rules(version)
+        ours = min((rule.priority for rule in rules if rule.slot == slot), default=0)
+        others = [rule.priority for rule in rules if rule.slot is None and rule.priority]
+        return _RULE_COUNT < min(others, default=0) < ours + _RULE_COUNT
+
     def is_local(self, address: bytes, mark: int = 0) -> bool:
         body = _HEADER.pack(FAMILIES[4 if len(address) == 4 else 6], 8 * len(address), 0, 0, 0)
         body += attribute(_ROUTE_DESTINATION, address) + _number(_ROUTE_MARK, mark)
@@ -145,6 +158,28 @@ class Routes:
             if message[0] == family:
                 rules.append(_Rule(message, priority, _slot_of(mark, table), mark, mask))
         return rules
+
+    def close(self) -> None:
+        self._netlink.close()
+
+
+class RuleChanges:
+    """Tells when to list the routing rules again, of which a host may have thousands."""
+
+    def __init__(self) -> None:
+        self._netlink = Netlink(NETLINK_ROUTE)
+        self._netlink.socket.bind((0, _RULE_GROUPS))
+
+    def have_come(self) -> bool:
+        """Since the last call."""
+        for count in range(_CHANGES_PER_CALL):
+            try:
+                self._netlink.receive()
+            except BlockingIOError:
+                return count > 0
+            except OSError:
+                pass  # So many that some were lost.
+        return True
 
     def close(self) -> None:
         self._netlink.close()

@@ -2,7 +2,6 @@
 
 import socket
 import struct
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
@@ -50,8 +49,7 @@ class Ends(NamedTuple):
         return Ends(self.destination, self.destination_port, self.source, self.source_port)
 
 
-@dataclass(frozen=True, slots=True)
-class Segment:
+class Segment(NamedTuple):
     ends: Ends
     #: The DSCP, in the upper six bits.
     traffic_class: int
@@ -115,11 +113,11 @@ class Segment:
         """This segment's header, one byte before it, which the peer must acknowledge."""
         tcp = bytearray(self.tcp_header)
         tcp[4:8], tcp[13] = ((self.sequence - 1) % (1 << 32)).to_bytes(4), _ACK
-        return replace(self, tcp_header=bytes(tcp))
+        return self._replace(tcp_header=bytes(tcp))
 
     def signed(self, urgent_pointer: int) -> "Segment":
         header = self.tcp_header
-        return replace(self, tcp_header=header[:18] + urgent_pointer.to_bytes(2) + header[20:])
+        return self._replace(tcp_header=header[:18] + urgent_pointer.to_bytes(2) + header[20:])
 
     @property
     def sequence(self) -> int:

@@ -10,7 +10,7 @@ from warpproxy.capture.injector import LOOPBACK, Injector
 from warpproxy.capture.lease import Lease
 from warpproxy.capture.packet_log import PacketLog, log_group
 from warpproxy.capture.policy import Policy, matched_entries
-from warpproxy.capture.routes import Routes
+from warpproxy.capture.routes import Routes, RuleChanges
 from warpproxy.capture.rules import Ports, ruleset
 from warpproxy.capture.segments import FAMILIES
 from warpproxy.capture.socket_lists import foreign_time_waits
@@ -74,6 +74,7 @@ class Session:
                 self.conntrack = stack.enter_context(contextlib.closing(Conntrack()))
             with explaining("add routing rules", "use a kernel with policy routing"):
                 routes = stack.enter_context(contextlib.closing(Routes()))
+                changes = stack.enter_context(contextlib.closing(RuleChanges()))
                 for version in listener_ports:
                     stack.callback(routes.remove, slot, version)
                     routes.install(marks, version)
@@ -85,7 +86,7 @@ class Session:
             table.define(ruleset(marks, policy, ports))
             if policy.config.gateway and evicts_at_close:
                 stack.callback(self._evict_all)
-            self.lease = Lease(marks, self.injectors, routes)
+            self.lease = Lease(marks, self.injectors, routes, changes)
             stack.callback(self.lease.shut)
             self._resources = stack.pop_all()
 

@@ -30,7 +30,7 @@ from warpproxy.capture.rules.text import (
 CLIENT_ZONE = 9470
 WATCH_S = 10
 
-_DOUBT_S = 5
+_DOUBT_S = 3
 _TCP_OR_ICMP = "meta l4proto { 6, 1, 58 }"
 #: The kernel forwards no packet for which it finds a local socket, so an audit flips this bit of
 #: the client's port. It leaves the port in its range.
@@ -208,7 +208,10 @@ class GatewayRules(Rules):
             yield chain(
                 f"allowed_{leg}",
                 self._each("update @ways{v} {{ " + use + " . meta oif }}"),
-                self._each("delete @doubted{v} {{ {f.ends} }}"),
+                self._each(
+                    "{f.ends} @doubted{v} delete @doubted{v} {{ {f.ends} }} "
+                    + self._report(Event.ALLOWED)
+                ),
                 f"ct state new {self._report(untracked)}",
                 "drop",
             )

@@ -67,11 +67,14 @@ class Transparent(Component):
         runtime, resources, loop = self.runtime, self._resources, asyncio.get_running_loop()
         versions = _check_host(self._config.gateway)
         self._own_ports = self._ports_of(runtime.config)
+        predecessors = await asyncio.to_thread(_other_proxies) if self._is_successor else {}
+        self._is_drained = any(each["state"] == "drained" for each in predecessors.values())
         try:
             await self._open_session(versions)
         except NftablesError:
-            # The old process can still carry its flows, so a successor must not run on without.
-            self._missing = [] if self._is_successor else features.missing()
+            # Where the old process captures, it must keep its flows.
+            is_captured = any(each["state"] != "unsupported" for each in predecessors.values())
+            self._missing = [] if is_captured else features.missing()
             if not self._missing:
                 raise
             resources.close()
@@ -85,7 +88,10 @@ class Transparent(Component):
         )
         resources.callback(self._handshakes.close)
         if self._is_successor:
-            await asyncio.to_thread(self._learn_from_predecessor)
+            # Else `doctor` would doubt the policy after an upgrade.
+            for slot, status in predecessors.items():
+                matched = matched_entries(slot, Policy(self._config))
+                self._session.matched_before |= {*matched, *status.get("matched_before", ())}
             self._handshakes.flows.prepare_to_inherit()
             runtime.inherit_captured = self._handshakes.flows.inherit
         loop.add_reader(self._session.packet_log.fileno(), self._read_log)
@@ -122,15 +128,6 @@ class Transparent(Component):
         policy = Policy(self._config, self._own_ports, self._survey.facts)
         self._session = Session(runtime.table, policy, ports)
         resources.callback(self._session.close)
-
-    def _learn_from_predecessor(self) -> None:
-        """An upgrade must not undo the operator's drain, or make `doctor` doubt the policy."""
-        for slot in control.listening_slots():
-            with contextlib.suppress(WarpproxyError):
-                if status := control.ask(slot, "status"):
-                    self._is_drained |= status["state"] == "drained"
-                    self._session.matched_before |= {*status.get("matched_before", ())}
-                    self._session.matched_before |= matched_entries(slot, Policy(self._config))
 
     async def _load_inspector(self) -> Inspector | None:
         try:
@@ -169,6 +166,9 @@ class Transparent(Component):
                         applied = facts
             except (OSError, NftablesError) as error:
                 log.debug("the survey of this host failed, and will be repeated: %s", error)
+            except Exception:
+                log.exception("the survey of this host failed")
+                await asyncio.sleep(_BROKEN_PAUSE_S)
 
     async def drain(self) -> None:
         self._is_leaving = True
@@ -364,6 +364,16 @@ def _awaitable(ask: Callable[[], dict[str, object]]) -> Callable[[], Awaitable[d
         return ask()
 
     return answer
+
+
+def _other_proxies() -> dict[int, dict[str, Any]]:
+    """The status of each that answers, by its slot."""
+    found = {}
+    for slot in control.listening_slots():
+        with contextlib.suppress(WarpproxyError):
+            if status := control.ask(slot, "status"):
+                found[slot] = status
+    return found
 
 
 def _check_host(lan: str | None) -> list[int]:

@@ -108,6 +108,8 @@ class Flows:
         elif event is Event.DOUBTED:
             # The audit needs a packet from the endpoint in whose name this one was sent.
             self._legs.prod(segment.ends.reversed())
+        elif event is Event.ALLOWED:
+            self._legs.push(segment.ends)
         elif event in (Event.CLIENT_UNTRACKED, Event.SERVER_UNTRACKED):
             self._track_again(segment.ends, is_from_client=event is Event.CLIENT_UNTRACKED)
         elif event is Event.STUCK:

@@ -185,8 +185,7 @@ class Handshakes:
             assert handshake.server_ends is not None
             # It has the listener's options, which may be another handshake's by now.
             sockets.stand_in_for_server(client, handshake.held, handshake.greeting)
-            for leg in (client, handshake.server):
-                sockets.insist_on_algorithm(leg, self._runtime.congestion.kernel_name)
+            sockets.insist_on_algorithm(client, self._runtime.congestion.kernel_name)
             self._remove(handshake)
             self.settle(handshake.held, Outcome.CAPTURED)
             self._history.captured(ends)

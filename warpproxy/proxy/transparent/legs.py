@@ -58,6 +58,12 @@ class Legs:
             if sock:
                 set_traffic_class(sock, segment.ends.version, segment.traffic_class)
 
+    def push(self, arriving: Ends) -> None:
+        """Have a leg send what the rules had stopped, without waiting for its timer."""
+        with self.borrow(arriving) as sock:
+            if sock:
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
     def prod(self, arriving: Ends) -> None:
         """Have a leg send something within a second, so that its peer does too."""
         with self.borrow(arriving) as sock:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import subprocess
 import time
 
 from warpproxy.capture import forward_rules, host_facts
@@ -39,21 +40,11 @@ class Survey:
         generation, began_s = forward_rules.generation(), time.monotonic()
         if generation == self._generation:
             return
-        listing = b""
-        if await asyncio.to_thread(forward_rules.are_present):
-            pipe = asyncio.subprocess.PIPE
-            lister = await asyncio.create_subprocess_exec(
-                *forward_rules.LISTING_COMMAND, stdout=pipe, stderr=asyncio.subprocess.DEVNULL
-            )
-            listing, _ = await lister.communicate()
-            self._list_at_s = began_s + min(
-                (time.monotonic() - began_s) / _LISTING_SHARE, _LONGEST_PAUSE_S
-            )
-            if lister.returncode:
-                self._in_rules = [
-                    Hindrance("the firewall cannot be read", "see `nft list ruleset`")
-                ]
-                return
-        text = listing.decode(errors="replace")
-        self._in_rules = await asyncio.to_thread(forward_rules.hindrances, text, lan)
-        self._generation = generation
+        try:
+            self._in_rules = await asyncio.to_thread(forward_rules.read, lan)
+            self._generation = generation
+        except subprocess.SubprocessError:
+            fix = "see `nft list ruleset`, or set capture.ignore_forward_rules"
+            self._in_rules = [Hindrance("the firewall's rules cannot be read", fix)]
+        pause_s = (time.monotonic() - began_s) / _LISTING_SHARE
+        self._list_at_s = began_s + min(pause_s, _LONGEST_PAUSE_S)

@@ -1,6 +1,7 @@
-"""Builds the native parts: every Cython module under ext/, and the eBPF objects."""
+"""Builds the native parts: the Cython modules, and the eBPF objects."""
 
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -10,28 +11,65 @@ from setuptools import Command, Extension, setup
 from setuptools.command.build import build
 
 EXT = Path("ext")
+CONTROLLER = Path("warpproxy/congestion")
+GENERATED = Path("build/include")
+# No fused multiply-add: a recording must replay alike on x86_64 and aarch64.
+C_FLAGS = ["-O2", "-g1", "-ffp-contract=off"]
 # Each object, with its source and its flags.
 BPF_OBJECTS = {
     "warpproxy/capture/inspect.bpf.o": ["ext/bpf/capture/inspect.bpf.c"],
-    "warpproxy/congestion/warp.bpf.o": ["ext/bpf/warp.bpf.c"],
+    "warpproxy/congestion/kernel/warp.bpf.o": ["ext/bpf/warp.bpf.c"],
     # Recent kernels tell of a flow's first packet through a hook that older ones lack.
-    "warpproxy/congestion/warp_tx_start.bpf.o": ["ext/bpf/warp.bpf.c", "-DWARP_TX_START_HOOK"],
+    "warpproxy/congestion/kernel/warp_tx_start.bpf.o": [
+        "ext/bpf/warp.bpf.c",
+        "-DWARP_TX_START_HOOK",
+    ],
     "warpproxy/gain/meter.bpf.o": ["ext/bpf/gain/meter.bpf.c"],
 }
 
 
+def write_report_header() -> Path:
+    """The kernel's side of a report, from the Python side."""
+    schema = runpy.run_path(str(CONTROLLER / "report.py"))
+    _time, _peer, *counts = schema["Report"]._fields
+    text = "\n".join(
+        [
+            f"#define WARP_SLOTS {runpy.run_path(str(CONTROLLER / 'slots.py'))['SLOTS']}",
+            *(f"#define WARP_{flag.name} {flag.value}" for flag in schema["ReportFlag"]),
+            f"struct warp_report {{ u64 time_us, peer[2]; u32 {', '.join(counts)}; }};\n",
+        ]
+    )
+    header = GENERATED / "report.h"
+    # A new date on the same text would rebuild everything.
+    if not header.exists() or header.read_text() != text:
+        GENERATED.mkdir(parents=True, exist_ok=True)
+        header.write_text(text)
+    return header
+
+
+def controller_modules() -> list[Extension]:
+    """The controller's modules that import cython are compiled where they stand."""
+    if os.environ.get("WARPPROXY_DEBUG_INTERPRET"):
+        return []
+    extensions = [
+        Extension(".".join(source.with_suffix("").parts), [str(source)], extra_compile_args=C_FLAGS)
+        for source in sorted(CONTROLLER.rglob("*.py"))
+        if "\nimport cython\n" in source.read_text()
+    ]
+    return cythonize(extensions, build_dir="build/cython", quiet=True)
+
+
 def cython_modules() -> list[Extension]:
     """ext/a/b/_c.pyx becomes the module a.b._c."""
-    headers = [str(path) for path in sorted(EXT.rglob("*.h"))]
+    headers = [str(path) for path in [*sorted(EXT.rglob("*.h")), write_report_header()]]
     extensions = [
         Extension(
             ".".join(source.relative_to(EXT).with_suffix("").parts),
             [str(source)],
-            include_dirs=[str(EXT), str(source.parent)],
+            include_dirs=[str(EXT), str(source.parent), str(GENERATED)],
             define_macros=[("_GNU_SOURCE", "1")],
             libraries=["m"],
-            # No fused multiply-add: a recording must replay alike on x86_64 and aarch64.
-            extra_compile_args=["-O2", "-g1", "-ffp-contract=off"],
+            extra_compile_args=C_FLAGS,
             depends=headers,
         )
         for source in sorted(EXT.rglob("*.pyx"))
@@ -61,6 +99,7 @@ class BuildBpf(Command):
         cache = str(Path("build/zig").resolve())
         compiler = [sys.executable, "-m", "ziglang", "cc", "-target", "bpfel-freestanding"]
         flags = ["-mcpu=v3", "-O2", "-g", "-fno-sanitize=undefined", "-Wall", "-Werror"]
+        flags.append(f"-I{GENERATED}")
         for name, arguments in BPF_OBJECTS.items():
             output = Path(name) if self.editable_mode else Path(self.build_lib, name)
             output.parent.mkdir(parents=True, exist_ok=True)
@@ -87,7 +126,7 @@ class Build(build):
 
 
 setup(
-    ext_modules=cython_modules(),
+    ext_modules=cython_modules() + controller_modules(),
     cmdclass={"build": Build, "build_bpf": BuildBpf},
     options={"build_ext": {"parallel": os.cpu_count()}},
 )

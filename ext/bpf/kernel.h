@@ -52,6 +52,7 @@ struct sock {
 	unsigned long sk_pacing_rate;
 	unsigned long sk_max_pacing_rate;
 	u32 sk_pacing_status;
+	int sk_rx_dst_ifindex;
 };
 
 struct inet_connection_sock {
@@ -66,10 +67,6 @@ struct minmax_sample {
 
 struct minmax {
 	struct minmax_sample s[3];
-};
-
-struct tcp_options_received {
-	u16 tstamp_ok : 1;
 };
 
 struct tcp_sock {
@@ -95,7 +92,6 @@ struct tcp_sock {
 	u32 total_retrans;
 	u32 reord_seen;
 	struct minmax rtt_min;
-	struct tcp_options_received rx_opt;
 };
 
 struct ack_sample {

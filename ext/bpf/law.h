@@ -1,8 +1,8 @@
 /* The per-socket half of warp. The eBPF program and the simulator both compile this file.
  *
  *                 a directive arrives
- *    safe law  ------------------------>  directed: the flow's share of its path's rate and
- *    (Reno)    <------------------------  window, with a brake on sudden loss
+ *    safe law  ------------------------>  directed: the flow's share of its bottleneck's rate
+ *    (Reno)    <------------------------  and window, with a brake on sudden loss
  *                reports lie unread for
  *                WARP_STALE_US
  *
@@ -26,8 +26,8 @@
 #define WARP_FIRST_LOCAL_REPORT_US 20000
 /* A loss is reported early, but no more often than this. */
 #define WARP_URGENT_REPORT_US 2000
-/* Without timestamps only time guards against sequence wrap: 34 s at this rate, 1 Gbit/s. */
-#define WARP_UNSTAMPED_RATE 125000000ULL
+/* A span is called reordered when one in this many of its packets was. */
+#define WARP_REORDERED_ONE_IN 16
 #define WARP_UNPACED (~0ULL)
 
 /* A socket's running totals. They wrap. */
@@ -38,6 +38,7 @@ struct warp_totals {
 	u32 duplicate_packets;
 	u32 marked_packets;
 	u32 retransmitted_packets;
+	u32 reordered_packets;
 };
 
 /* What the law reads from a socket, and the two things that it sets. */
@@ -47,10 +48,11 @@ struct warp_socket {
 	struct warp_totals totals;
 	u32 in_flight_packets;
 	u32 in_flight_bytes;
+	u32 unrepaired_packets;
 	u32 segment_bytes;
 	u32 srtt_us;
 	u32 flags; /* warp_report_flag */
-	u32 has_timestamps;
+	u32 interface;
 	u32 window_packets;
 	u64 rate;
 };
@@ -62,6 +64,7 @@ struct warp_flow {
 	struct warp_totals reported;
 	u32 reported_at_us;
 	u32 rtt_samples;
+	u32 rtt_last_us;
 	u64 rtt_sum_us;
 	u32 rtt_min_us;
 	u32 rtt_max_us;
@@ -75,7 +78,8 @@ struct warp_flow {
 	u8 past_slow_start;
 	u8 was_directed;
 	u8 was_hungry;
-	u8 opened;
+	u8 opened : 1;
+	u8 woke : 1;
 };
 
 WARP_INLINE u64 warp_min(u64 a, u64 b)
@@ -88,40 +92,45 @@ WARP_INLINE u64 warp_max(u64 a, u64 b)
 	return a > b ? a : b;
 }
 
-/* The flow's directive: that of the path it was given, or else of the last path to its peer. */
-WARP_INLINE struct warp_directive *warp_find_directive(struct warp_flow *flow,
-						       const struct warp_socket *socket,
-						       struct warp_board *board)
+/* The path that the flow was given, or else the last one to its peer. */
+WARP_INLINE struct warp_path *warp_find_path(struct warp_flow *flow,
+					     const struct warp_socket *socket,
+					     struct warp_board *board)
 {
 	struct warp_binding *binding = &board->bindings[flow->id & (WARP_BINDING_SLOTS - 1)];
-	struct warp_directive *directive;
+	struct warp_path *path;
 
 	if (flow->id && binding->flow_id == flow->id)
 		flow->path_id = binding->path_id;
 	if (!flow->path_id)
 		flow->path_id = board->path_of_peer[warp_peer_slot(socket->peer)];
-	directive = &board->directives[flow->path_id & (WARP_PATH_SLOTS - 1)];
-	if (flow->path_id && directive->path_id == flow->path_id &&
-	    directive->peer[0] == socket->peer[0] && directive->peer[1] == socket->peer[1])
-		return directive;
+	path = &board->paths[flow->path_id & (WARP_SLOTS - 1)];
+	if (flow->path_id && path->id == flow->path_id && path->peer[0] == socket->peer[0] &&
+	    path->peer[1] == socket->peer[1])
+		return path;
 	flow->path_id = 0;
 	return 0;
 }
 
-WARP_INLINE int warp_is_directed(const struct warp_directive *directive,
-				 const struct warp_board *board, u64 now_us)
+WARP_INLINE struct warp_directive *warp_directive_of(const struct warp_path *path,
+						     struct warp_board *board)
+{
+	return &board->directives[path->bottleneck_id & (WARP_SLOTS - 1)];
+}
+
+WARP_INLINE int warp_is_directed(const struct warp_path *path, struct warp_board *board, u64 now_us)
 {
 	u64 unread_since_us = board->unread_since_us;
 
-	return directive && directive->mode == WARP_DIRECTED &&
+	return warp_directive_of(path, board)->mode == WARP_DIRECTED &&
 	       !(unread_since_us && now_us > unread_since_us + WARP_STALE_US);
 }
 
-WARP_INLINE int warp_is_local(const struct warp_directive *directive,
-			      const struct warp_socket *socket, const struct warp_board *board)
+WARP_INLINE int warp_is_local(const struct warp_path *path, const struct warp_socket *socket,
+			      struct warp_board *board)
 {
-	if (directive)
-		return directive->mode == WARP_LOCAL;
+	if (path)
+		return warp_directive_of(path, board)->mode == WARP_LOCAL;
 	return (socket->flags & WARP_NEAR) && !board->unknown_path_rate;
 }
 
@@ -130,24 +139,34 @@ WARP_INLINE u64 warp_rate_of_window(const struct warp_socket *socket, u64 packet
 	return packets * socket->segment_bytes * 1000000 / warp_max(socket->srtt_us, 1);
 }
 
+/* Zero would mean "unpaced" to the kernel. */
 WARP_INLINE void warp_pace(struct warp_socket *socket, u64 rate)
 {
-	if (!socket->has_timestamps && !(socket->flags & WARP_NEAR))
-		rate = warp_min(rate, WARP_UNSTAMPED_RATE);
-	/* Zero would mean "unpaced" to the kernel. */
 	socket->rate = warp_max(rate, socket->segment_bytes);
 }
 
-WARP_INLINE void warp_obey(struct warp_socket *socket, const struct warp_directive *directive,
-			   u64 share)
+WARP_INLINE u64 warp_share(const struct warp_path *path, struct warp_board *board)
 {
-	u64 rate = socket->now_us < directive->pulse_until_us ? directive->pulse_rate
-							      : directive->rate;
-	u64 window_bytes = directive->window_bytes * share / WARP_WHOLE_SHARE;
-	u64 packets = window_bytes / warp_max(socket->segment_bytes, 1) + 1;
+	return warp_min(warp_directive_of(path, board)->flow_rate, path->flow_cap);
+}
 
-	socket->window_packets = warp_max(packets, WARP_MIN_WINDOW);
-	warp_pace(socket, rate * share / WARP_WHOLE_SHARE);
+WARP_INLINE void warp_obey(struct warp_socket *socket, const struct warp_path *path,
+			   struct warp_board *board, u64 rate)
+{
+	const struct warp_directive *directive = warp_directive_of(path, board);
+	s64 flight_us = (s64)directive->flight_us + path->extra_flight_us;
+	u64 window_bytes = flight_us > 0 ? rate * flight_us / 1000000 : 0;
+	u64 packets = window_bytes / warp_max(socket->segment_bytes, 1) + 2;
+
+	socket->window_packets = warp_min(warp_max(packets, WARP_MIN_WINDOW), WARP_MAX_WINDOW);
+	/* Flows at one rate would stay in step, and the same ones would always meet a full buffer.
+	 * So each strays at random, by up to an eighth. */
+	if (directive->hungry_flows > 1) {
+		u32 random = (u32)(socket->now_us + socket->totals.sent_bytes) * 0x9e3779b1U;
+
+		rate = rate * (900 + ((random ^ random >> 15) * 0x85ebca6bU >> 24)) / 1024;
+	}
+	warp_pace(socket, rate);
 }
 
 /* When a round has lost more than it delivered, one packet goes in for each that comes out. */
@@ -204,19 +223,18 @@ WARP_INLINE void warp_reno_window(struct warp_flow *flow, struct warp_socket *so
 
 /* Paces a little ahead of the window, and never faster than the last directive allowed. */
 WARP_INLINE void warp_reno_rate(const struct warp_flow *flow, struct warp_socket *socket,
-				const struct warp_directive *directive,
-				const struct warp_board *board)
+				const struct warp_path *path, struct warp_board *board)
 {
 	u64 rate, limit = board->unknown_path_rate;
 
-	if (warp_is_local(directive, socket, board)) {
+	if (warp_is_local(path, socket, board)) {
 		socket->rate = WARP_UNPACED;
 		return;
 	}
 	rate = warp_rate_of_window(socket, socket->window_packets);
 	rate = flow->past_slow_start ? rate + rate / 4 : rate * 3;
-	if (directive && directive->rate)
-		limit = warp_max(directive->rate * directive->share / WARP_WHOLE_SHARE, 1);
+	if (path && warp_share(path, board))
+		limit = warp_share(path, board);
 	warp_pace(socket, limit ? warp_min(rate, limit) : rate);
 }
 
@@ -238,7 +256,7 @@ WARP_INLINE void warp_on_open(struct warp_flow *flow, struct warp_socket *socket
 	flow->seen_delivered_bytes = socket->totals.delivered_bytes;
 	flow->seen_signals = socket->totals.lost_packets + socket->totals.marked_packets;
 	warp_begin_span(flow, socket->now_us);
-	warp_reno_rate(flow, socket, warp_find_directive(flow, socket, board), board);
+	warp_reno_rate(flow, socket, warp_find_path(flow, socket, board), board);
 }
 
 /* Data is about to leave with none in flight. No ACK will correct the rate for a round trip, so
@@ -246,29 +264,34 @@ WARP_INLINE void warp_on_open(struct warp_flow *flow, struct warp_socket *socket
 WARP_INLINE void warp_on_wake(struct warp_flow *flow, struct warp_socket *socket,
 			      struct warp_board *board)
 {
-	struct warp_directive *directive = warp_find_directive(flow, socket, board);
-	u64 woken, cold_rate;
+	struct warp_path *path = warp_find_path(flow, socket, board);
+	struct warp_directive *directive;
+	u64 woken, hungry, cold_rate;
 
 	/* A slow pace also empties the flight between bursts, and that is no pause. */
-	if (flow->was_hungry || warp_is_local(directive, socket, board))
+	if (flow->was_hungry || warp_is_local(path, socket, board))
 		return;
 	warp_begin_span(flow, socket->now_us);
-	if (!directive || !warp_is_directed(directive, board, socket->now_us)) {
+	flow->woke = 1;
+	if (!path || !warp_is_directed(path, board, socket->now_us)) {
 		socket->window_packets = warp_min(socket->window_packets, WARP_INITIAL_WINDOW);
 		flow->past_slow_start = flow->was_directed = 0;
-		warp_reno_rate(flow, socket, directive, board);
+		warp_reno_rate(flow, socket, path, board);
 		return;
 	}
+	directive = warp_directive_of(path, board);
 	if ((u32)socket->now_us - directive->woken_at_us > socket->srtt_us) {
 		directive->woken_at_us = socket->now_us;
 		directive->woken_flows = 0;
 	}
 	woken = warp_max(++directive->woken_flows, 1);
-	warp_obey(socket, directive, WARP_WHOLE_SHARE / ((directive->hungry_flows + woken) * woken));
+	hungry = directive->hungry_flows;
+	warp_obey(socket, path, board,
+		  warp_share(path, board) * warp_max(hungry, 1) / ((hungry + woken) * woken));
 	/* No worse off than a flow to a peer that we know nothing of. */
-	cold_rate = directive->is_limited ? 0 : warp_rate_of_window(socket, WARP_INITIAL_WINDOW);
+	cold_rate = path->is_limited ? 0 : warp_rate_of_window(socket, WARP_INITIAL_WINDOW);
 	socket->window_packets = warp_max(socket->window_packets, WARP_INITIAL_WINDOW);
-	warp_pace(socket, warp_max(socket->rate, warp_min(cold_rate, directive->rate)));
+	warp_pace(socket, warp_max(socket->rate, warp_min(cold_rate, directive->flow_rate)));
 	flow->was_directed = 1;
 }
 
@@ -276,6 +299,7 @@ WARP_INLINE void warp_on_rtt(struct warp_flow *flow, u32 rtt_us)
 {
 	flow->rtt_samples++;
 	flow->rtt_sum_us += rtt_us;
+	flow->rtt_last_us = rtt_us;
 	flow->rtt_min_us = warp_min(flow->rtt_min_us, rtt_us);
 	flow->rtt_max_us = warp_max(flow->rtt_max_us, rtt_us);
 }
@@ -284,7 +308,8 @@ WARP_INLINE void warp_on_rtt(struct warp_flow *flow, u32 rtt_us)
 WARP_INLINE int warp_on_ack(struct warp_flow *flow, struct warp_socket *socket,
 			    struct warp_board *board)
 {
-	struct warp_directive *directive = warp_find_directive(flow, socket, board);
+	struct warp_path *path = warp_find_path(flow, socket, board);
+	u32 report_every_us = path ? warp_directive_of(path, board)->report_every_us : 0;
 	const struct warp_totals *totals = &socket->totals;
 	u32 span_us = (u32)socket->now_us - flow->reported_at_us;
 	u32 signals = totals->lost_packets + totals->marked_packets;
@@ -300,24 +325,25 @@ WARP_INLINE int warp_on_ack(struct warp_flow *flow, struct warp_socket *socket,
 	flow->seen_signals = signals;
 	flow->was_hungry = !!(socket->flags & WARP_HUNGRY);
 
-	if (directive && warp_is_directed(directive, board, socket->now_us)) {
-		warp_obey(socket, directive, directive->share);
+	if (path && warp_is_directed(path, board, socket->now_us)) {
+		warp_obey(socket, path, board, warp_share(path, board));
 		warp_brake(flow, socket, acked_packets);
 		flow->was_directed = 1;
 	} else {
 		warp_reno_window(flow, socket, acked_packets, congested);
-		warp_reno_rate(flow, socket, directive, board);
+		warp_reno_rate(flow, socket, path, board);
 	}
 
-	if (warp_is_local(directive, socket, board)) {
+	if (warp_is_local(path, socket, board)) {
 		if (congested && span_us >= WARP_URGENT_REPORT_US)
 			return 1;
-		return span_us >= (directive ? directive->report_every_us : WARP_FIRST_LOCAL_REPORT_US);
+		return span_us >= (path ? report_every_us : WARP_FIRST_LOCAL_REPORT_US);
 	}
-	if (!directive)
+	if (!path)
 		return !flow->id || span_us >= WARP_URGENT_REPORT_US;
-	/* The last ACK of a burst ends its span, since no later one may come. */
-	return span_us >= directive->report_every_us ||
+	/* The others must make room for a flow that woke hungry. And the last ACK of a burst ends
+	 * its span, since no later one may come. */
+	return span_us >= report_every_us || (flow->woke && flow->was_hungry) ||
 	       (!socket->in_flight_packets &&
 		flow->seen_delivered_bytes - flow->reported.delivered_bytes > 2 * socket->segment_bytes);
 }
@@ -327,6 +353,7 @@ WARP_INLINE void warp_write_report(struct warp_flow *flow, const struct warp_soc
 {
 	const struct warp_totals *totals = &socket->totals;
 	struct warp_totals *before = &flow->reported;
+	u64 reordered = totals->reordered_packets - before->reordered_packets;
 
 	if (!flow->id)
 		flow->id = __sync_fetch_and_add(&board->last_flow_id, 1) + 1;
@@ -347,9 +374,18 @@ WARP_INLINE void warp_write_report(struct warp_flow *flow, const struct warp_soc
 	report->rtt_min_us = flow->rtt_samples ? flow->rtt_min_us : 0;
 	report->rtt_mean_us = flow->rtt_sum_us / warp_max(flow->rtt_samples, 1);
 	report->rtt_max_us = flow->rtt_max_us;
+	report->rtt_last_us = flow->rtt_samples ? flow->rtt_last_us : 0;
+	report->unrepaired_packets = socket->unrepaired_packets;
+	report->interface = socket->interface;
+	report->wall_offset_us = report->decision = 0;
+	/* A timeout or a change of route also counts as a reordering or two. */
+	if (reordered > 1 &&
+	    reordered * WARP_REORDERED_ONE_IN * socket->segment_bytes > report->delivered_bytes)
+		report->flags |= WARP_REORDERED;
 	report->in_flight_bytes = socket->in_flight_bytes;
 	report->segment_bytes = socket->segment_bytes;
 
+	flow->woke = 0;
 	*before = *totals;
 	before->delivered_bytes = flow->seen_delivered_bytes;
 	warp_begin_span(flow, socket->now_us);

@@ -69,9 +69,6 @@ WARP_INLINE void read_socket(struct sock *sk, struct warp_socket *socket)
 		flags |= WARP_WINDOW_LIMITED;
 	if (READ_BITS((struct inet_connection_sock *)sk, icsk_ca_state) == TCP_CA_LOSS)
 		flags |= WARP_TIMED_OUT;
-	/* A timeout or a change of route also counts as a few reorderings. */
-	if (tp->reord_seen >= 4 && (u64)tp->reord_seen * 32 * segment_bytes > tp->bytes_acked)
-		flags |= WARP_REORDERED;
 	if (tp->rtt_min.s[0].v < WARP_NEAR_RTT_US)
 		flags |= WARP_NEAR;
 
@@ -85,12 +82,14 @@ WARP_INLINE void read_socket(struct sock *sk, struct warp_socket *socket)
 	socket->totals.duplicate_packets = tp->dsack_dups;
 	socket->totals.marked_packets = tp->delivered_ce;
 	socket->totals.retransmitted_packets = tp->total_retrans;
+	socket->totals.reordered_packets = tp->reord_seen;
 	socket->in_flight_packets = in_flight;
 	socket->in_flight_bytes = in_flight_bytes > 0 ? in_flight_bytes : 0;
+	socket->unrepaired_packets = tp->lost_out > tp->retrans_out ? tp->lost_out - tp->retrans_out : 0;
 	socket->segment_bytes = segment_bytes;
 	socket->srtt_us = tp->srtt_us ? tp->srtt_us >> 3 : WARP_NEAR_RTT_US;
 	socket->flags = flags;
-	socket->has_timestamps = READ_BITS(tp, rx_opt.tstamp_ok);
+	socket->interface = sk->sk_rx_dst_ifindex;
 	socket->window_packets = tp->snd_cwnd;
 	socket->rate = sk->sk_pacing_rate;
 }

@@ -12,7 +12,8 @@ import pytest
 from support import require_programs, require_root, wait_until
 from support.wires import assert_works, direct_wire, forward_wire
 from warpbench.proxy_process import installed_script
-from warpproxy.congestion import CongestionControl, libbpf, stale
+from warpproxy.congestion import CongestionControl
+from warpproxy.congestion.kernel import libbpf, stale
 from warpproxy.errors import WarpproxyError
 
 WARP = ("--congestion", "warp")

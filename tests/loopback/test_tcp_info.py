@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from support import wait_until
 from support.wires import direct_wire, fill, payload
 from warpproxy.congestion import Report
-from warpproxy.congestion._engine import Engine
+from warpproxy.congestion.engine import Engine
+from warpproxy.congestion.kernel.tcp_info import Sampler, difference, parse
 from warpproxy.congestion.report import ReportFlag
-from warpproxy.congestion.tcp_info import Sampler, difference, parse
 
 raw_infos = st.binary(max_size=40) | st.binary(min_size=232, max_size=300)
 

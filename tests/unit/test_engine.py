@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support.simulator import REORDER, start
 from warpbench.sim.simulation import CLOCK_START_US
 from warpproxy.congestion import PathLimit, Recorder, Report, replay
-from warpproxy.congestion._engine import (
+from warpproxy.congestion.engine import (
     BOARD_BYTES,
     FLOW_LIFETIME_S,
     FORCED_VERDICTS,

@@ -1,12 +1,20 @@
 """Congestion control: ACK reports in, verdicts and directives out."""
 
-from warpproxy.congestion.control import CongestionControl
+from warpproxy.congestion.kernel.control import CongestionControl
+from warpproxy.congestion.kernel.stale import remove_stale
 from warpproxy.congestion.recording import Recorder, replay
 from warpproxy.congestion.report import Report
-from warpproxy.congestion.stale import remove_stale
-from warpproxy.congestion.status import Limiter, PathLimit, PathSample, PathStatus, Verdict
+from warpproxy.congestion.status import (
+    BottleneckStatus,
+    Limiter,
+    PathLimit,
+    PathSample,
+    PathStatus,
+    Verdict,
+)
 
 __all__ = [
+    "BottleneckStatus",
     "CongestionControl",
     "Limiter",
     "PathLimit",

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
-from warpproxy.congestion._engine import Engine
+from warpproxy.congestion.engine import Engine
 from warpproxy.congestion.report import Report
 from warpproxy.congestion.status import PathStatus
 
@@ -40,8 +40,9 @@ def replay(reports: Iterable[Report], *, steered: bool = False) -> Iterator[tupl
     The recorded sender does not obey this replay's controller, so by default the path is only
     observed. With `steered`, a recording that begins with the path gives the very same decisions.
     """
-    engine = Engine(steers=steered, splits=False)
+    engine = Engine(steers=steered)
     for report in reports:
+        engine.wall_offset_us = report.wall_offset_us
         engine.take(report)
         for path_id in engine.path_ids()[-1:]:
             if status := engine.status(path_id, report.time_us):

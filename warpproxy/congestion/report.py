@@ -1,15 +1,19 @@
-"""A flow's report, as Python sees it. ext/bpf/protocol.h is the kernel's side."""
+"""A flow's report. The build derives the kernel's struct and flags from this file."""
 
 from enum import IntFlag
 from typing import NamedTuple
 
 
 class ReportFlag(IntFlag):
+    #: It has data that only our rate or window holds back.
     HUNGRY = 1
+    #: It has data that the peer's window holds back.
     RECEIVER_LIMITED = 2
     WINDOW_LIMITED = 4
     TIMED_OUT = 8
+    #: Many of this span's packets overtook each other.
     REORDERED = 16
+    #: Its shortest round trip is under a millisecond.
     NEAR = 32
     CLOSED = 64
 
@@ -27,6 +31,7 @@ class Report(NamedTuple):
     span_us: int = 0
     flags: int = 0
     sent_bytes: int = 0
+    #: Duplicates too: they crossed the bottleneck.
     delivered_bytes: int = 0
     lost_packets: int = 0
     duplicate_packets: int = 0
@@ -38,3 +43,12 @@ class Report(NamedTuple):
     rtt_max_us: int = 0
     in_flight_bytes: int = 0
     segment_bytes: int = 1448
+    rtt_last_us: int = 0
+    #: Those that are taken for lost at this moment, and have not been resent yet.
+    unrepaired_packets: int = 0
+    #: The path that the kernel has the flow on, and the interface that its ACKs come in by.
+    path_id: int = 0
+    interface: int = 0
+    #: Only in recordings: the wall clock's lead, and the number of the Reason that this led to.
+    wall_offset_us: int = 0
+    decision: int = 0

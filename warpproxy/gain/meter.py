@@ -9,7 +9,7 @@ from ctypes import c_char_p, c_int, c_uint64, c_void_p
 from importlib.resources import files
 from ipaddress import IPv6Address
 
-from warpproxy.congestion import libbpf
+from warpproxy.congestion.kernel import libbpf
 from warpproxy.errors import WarpproxyError
 from warpproxy.gain.rules import tag
 from warpproxy.gain.samples import Sample

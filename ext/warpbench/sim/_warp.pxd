@@ -1,7 +1,6 @@
 from libc.stdint cimport int64_t
 
-from warpproxy.congestion._engine cimport Engine
-from warpproxy.congestion._protocol cimport warp_report
+from warpproxy.congestion.kernel._board cimport Board, warp_report
 
 
 cdef enum:
@@ -9,7 +8,8 @@ cdef enum:
 
 
 cdef class Proxy:
-    cdef readonly Engine engine
+    cdef readonly object engine
+    cdef Board board
     cdef public bint frozen
     cdef warp_report _waiting[MOST_WAITING]
     cdef int _waiting_count

@@ -1,28 +1,28 @@
 """The shipped algorithm in the simulator: the kernel's own law, and the product's own engine."""
 
+cimport cython
 from libc.stdint cimport INT64_MAX, int64_t, uint32_t, uint64_t
 
 from warpbench.sim._tcp cimport Algorithm, Connection
-from warpproxy.congestion._engine cimport Engine
-from warpproxy.congestion._protocol cimport (
-    WARP_CLOSED,
-    WARP_HUNGRY,
-    WARP_NEAR,
-    WARP_NEAR_RTT_US,
-    WARP_RECEIVER_LIMITED,
-    WARP_REORDERED,
-    WARP_TIMED_OUT,
-    WARP_WINDOW_LIMITED,
-    warp_board,
-    warp_report,
-)
+from warpproxy.congestion.kernel._board cimport Board, decode, warp_board, warp_report
 
 from socket import htonl
 
-from warpproxy.congestion._engine import BOARD_BYTES
+from warpproxy.congestion import Verdict
+from warpproxy.congestion.engine import Engine
+from warpproxy.congestion.kernel._board import BOARD_BYTES
 
 
 cdef extern from "bpf/law.h" nogil:
+    enum:
+        WARP_CLOSED
+        WARP_HUNGRY
+        WARP_NEAR
+        WARP_NEAR_RTT_US
+        WARP_RECEIVER_LIMITED
+        WARP_TIMED_OUT
+        WARP_WINDOW_LIMITED
+
     const uint64_t WARP_UNPACED
 
     struct warp_totals:
@@ -32,6 +32,7 @@ cdef extern from "bpf/law.h" nogil:
         uint32_t duplicate_packets
         uint32_t marked_packets
         uint32_t retransmitted_packets
+        uint32_t reordered_packets
 
     struct warp_socket:
         uint64_t now_us
@@ -39,10 +40,10 @@ cdef extern from "bpf/law.h" nogil:
         warp_totals totals
         uint32_t in_flight_packets
         uint32_t in_flight_bytes
+        uint32_t unrepaired_packets
         uint32_t segment_bytes
         uint32_t srtt_us
         uint32_t flags
-        uint32_t has_timestamps
         uint32_t window_packets
         uint64_t rate
 
@@ -62,9 +63,13 @@ cdef int64_t CLOCK_START = CLOCK_START_US
 cdef int64_t READ_AFTER_NS = 500000
 
 
+@cython.auto_pickle(False)
 cdef class Proxy:
-    def __init__(self, forced_verdict=None):
-        self.engine = Engine(bytearray(BOARD_BYTES), forced_verdict=forced_verdict)
+    def __init__(self, forced_verdict=None, params=None):
+        self.board = Board(bytearray(BOARD_BYTES))
+        self.engine = Engine(
+            self.board, forced_verdict=forced_verdict and Verdict(forced_verdict), params=params
+        )
 
     cdef int64_t next_event_ns(self) noexcept:
         return self._read_at_ns if self._waiting_count and not self.frozen else INT64_MAX
@@ -72,9 +77,9 @@ cdef class Proxy:
     cdef int act(self, int64_t now_ns) except -1:
         cdef int index
         for index in range(self._waiting_count):
-            self.engine.take_report(&self._waiting[index])
+            self.engine.take(decode(&self._waiting[index]))
         self._waiting_count = 0
-        self.engine.board.unread_since_us = 0
+        self.board.mark_read()
         return 0
 
 
@@ -87,9 +92,8 @@ cdef class Warp(Algorithm):
     def __init__(self, Proxy proxy, uint32_t peer):
         """The peer is that many addresses after 10.0.0.0."""
         self._proxy = proxy
-        self._board = proxy.engine.board
+        self._board = proxy.board.shared
         self._socket.peer[1] = 0xFFFF0000ULL | <uint64_t>htonl(10 << 24 | peer) << 32
-        self._socket.has_timestamps = True
 
     cdef int open(self, Connection connection, int64_t now_ns) except -1:
         self._read(connection, now_ns)
@@ -139,16 +143,17 @@ cdef class Warp(Algorithm):
         socket.totals.duplicate_packets = connection.duplicates
         socket.totals.marked_packets = connection.marked
         socket.totals.retransmitted_packets = connection.retransmitted
+        socket.totals.reordered_packets = connection.reorderings
         socket.in_flight_packets = connection.in_flight
         socket.in_flight_bytes = (
             (connection.in_flight + connection.awaiting_repair) * connection.payload_bytes
         )
+        socket.unrepaired_packets = connection.awaiting_repair
         socket.segment_bytes = connection.segment_bytes
         socket.srtt_us = connection.srtt_ns // 1000
         socket.window_packets = <uint32_t>connection.window_packets
         socket.flags = (
             WARP_TIMED_OUT * connection.timed_out
-            | WARP_REORDERED * (4 <= connection.reorderings > connection.received // 32)
             | WARP_NEAR * (connection.min_rtt_ns < WARP_NEAR_RTT_US * 1000)
             | WARP_WINDOW_LIMITED * (connection.in_flight * 17 // 16 + 4 >= socket.window_packets)
         )

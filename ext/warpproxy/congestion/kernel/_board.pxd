@@ -1,0 +1,55 @@
+"""The declarations of bpf/protocol.h."""
+
+from libc.stdint cimport int32_t, uint32_t, uint64_t
+
+
+cdef extern from "bpf/protocol.h" nogil:
+    enum:
+        WARP_SLOTS
+        WARP_BINDING_SLOTS
+        WARP_UNDIRECTED
+        WARP_LOCAL
+        WARP_DIRECTED
+
+    ctypedef unsigned long long u64
+
+    struct warp_report:
+        pass
+
+    struct warp_directive:
+        uint64_t flow_rate
+        int32_t flight_us
+        uint32_t mode
+        uint32_t hungry_flows
+        uint32_t report_every_us
+
+    struct warp_path:
+        u64 peer[2]
+        uint64_t flow_cap
+        uint32_t id
+        uint32_t bottleneck_id
+        int32_t extra_flight_us
+        uint32_t is_limited
+
+    struct warp_binding:
+        uint32_t flow_id
+        uint32_t path_id
+
+    struct warp_board:
+        uint64_t unread_since_us
+        uint64_t unknown_path_rate
+        uint32_t reader_sleeps
+        warp_directive *directives
+        warp_path *paths
+        uint32_t *path_of_peer
+        warp_binding *bindings
+
+    uint32_t warp_peer_slot(const u64 *peer)
+
+
+cdef class Board:
+    cdef unsigned char[::1] _memory
+    cdef warp_board *shared
+
+
+cdef object decode(const warp_report *report)

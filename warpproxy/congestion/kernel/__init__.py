@@ -1,0 +1,1 @@
+"""The edge: the eBPF program, TCP_INFO and the control thread."""

@@ -1,0 +1,73 @@
+"""All that is known of one bottleneck. The only place where one model's figure meets another."""
+
+from dataclasses import dataclass
+from math import ceil, log2
+
+import cython
+
+from warpproxy.congestion.model.capacity import CapacityModel
+from warpproxy.congestion.model.delay import DelayModel
+from warpproxy.congestion.model.loss import LossModel
+from warpproxy.congestion.model.sampler import Sample
+from warpproxy.congestion.model.verdict import Judge
+from warpproxy.congestion.params import Params
+
+
+@cython.cclass
+@dataclass(eq=False)
+class Estimates:
+    params: Params
+    sample: Sample
+    delay: DelayModel
+    loss: LossModel
+    capacity: CapacityModel
+    verdict: Judge
+    #: This is the first sample after an instant at which every proxy drains.
+    is_drain_due: bool = False
+
+    def update(
+        self,
+        sample: Sample,
+        wall_offset_s: float,
+        ordered_rate: float,
+        window_bytes: float,
+        is_steady: bool,
+    ) -> None:
+        delay, loss, capacity, verdict = self.delay, self.loss, self.capacity, self.verdict
+        self.sample = sample
+        if not capacity.rate:
+            first_rtt_s = max(sample.delay_s + sample.offset_s, self.params.shortest_sample_s)
+            capacity.restore(sample.segment_bytes / first_rtt_s)
+        delay.update(sample, is_steady, verdict.cushion_s)
+        loss.update(sample, delay.round_s + sample.jitter_s, window_bytes)
+        verdict.update(sample, delay, loss.excess, capacity.rate, capacity.swing)
+        capacity.update(
+            sample,
+            delay,
+            ordered_rate,
+            min(loss.ratio, loss.background),
+            verdict.is_full,
+            verdict.queue_s < 2 * verdict.target_queue_s
+            and verdict.excess_loss < 2 * verdict.target_loss,
+        )
+        self.is_drain_due = self._is_drain_due(sample.now_s + wall_offset_s)
+
+    def _is_drain_due(self, wall_s: float) -> bool:
+        params, lag_s = self.params, self.delay.lag_s
+        if wall_s % params.drain_every_s >= min(self.sample.span_s, lag_s):
+            return False
+        cost_s = lag_s + 2 * self.verdict.target_queue_s
+        # Powers of two, so that a slow loop's drains coincide with the others'.
+        doublings = ceil(log2(max(params.drain_every_lags * cost_s / params.drain_every_s, 1)))
+        return bool(wall_s % (params.drain_every_s * 2**doublings) < params.drain_every_s)
+
+    def flight_s(self) -> float:
+        """The delay that a window must cover. Jitter widens the window, and never the rate."""
+        params, delay = self.params, self.delay
+        return (
+            delay.base_s
+            + params.room_rounds * delay.base_rtt_s
+            + params.room_jitters * self.sample.peak_jitter_s
+            + params.shortest_sample_s
+            + 2 * self.verdict.target_queue_s
+        )

@@ -1,0 +1,37 @@
+"""Whatever the models believe, sustained heavy loss cuts the rate."""
+
+from dataclasses import dataclass
+from math import inf
+
+import cython
+
+from warpproxy.congestion.model.sampler import Sample
+from warpproxy.congestion.params import Params
+
+
+@cython.cclass
+@dataclass(eq=False)
+class Guard:
+    params: Params
+    most_rate: float = inf
+    _began_s: float = 0
+    _delivered_bytes: float = 0
+    _lost_bytes: float = 0
+    _heavy_rounds: int = 0
+
+    def update(self, sample: Sample, round_s: float, rate: float) -> None:
+        """`rate` is what the mode would send."""
+        params = self.params
+        self._delivered_bytes += sample.delivered_bytes
+        self._lost_bytes += sample.lost_bytes
+        sent_bytes = self._delivered_bytes + self._lost_bytes
+        span_s = sample.now_s - self._began_s
+        if span_s < round_s or sent_bytes < 2 * params.initial_packets * sample.segment_bytes:
+            return
+        is_heavy = self._lost_bytes > params.guard_of_max_loss * sample.max_loss * sent_bytes
+        self._heavy_rounds = self._heavy_rounds + 1 if is_heavy else 0
+        if self._heavy_rounds > 2:
+            self.most_rate = params.backoff * min(self.most_rate, rate)
+        elif not is_heavy:
+            self.most_rate = 2 * self.most_rate if self.most_rate < rate else inf
+        self._began_s, self._delivered_bytes, self._lost_bytes = sample.now_s, 0, 0

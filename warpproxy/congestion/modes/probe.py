@@ -1,0 +1,63 @@
+"""Looks for more room, in steps that double.
+
+Each step sends its extra bytes first and then waits at the capacity. If the link is full they stand
+in the queue for a whole window, so that jitter hides them least and the queue grows no further.
+"""
+
+from dataclasses import dataclass
+
+from warpproxy.congestion.modes.mode import Mode
+from warpproxy.congestion.reasons import Reason
+
+
+@dataclass(slots=True, eq=False)
+class Probe(Mode):
+    _capacity: float = 0
+    #: The step, as a part of the capacity.
+    _excess: float = 0
+    _pulse_gain: float = 0
+    _pulse_ends_s: float = 0
+    _step_ends_s: float = 0
+
+    def enter(self, reason: Reason) -> None:
+        model = self.model
+        visible_s = model.verdict.target_queue_s + model.params.first_errors * model.delay.error_s
+        self._capacity = model.capacity.rate
+        self._begin_step(min(visible_s / model.delay.lag_s, model.params.most_excess))
+
+    def on_sample(self) -> Reason | None:
+        model = self.model
+        params, sample, verdict = model.params, model.sample, model.verdict
+        if verdict.excess_loss > params.empty_of_target * verdict.target_loss:
+            return Reason.LOST
+        if not sample.is_fed:
+            return Reason.SATED
+        has_shown = sample.sent_at_s > self._step_ends_s
+        allowed_s = verdict.target_queue_s / 2 + model.delay.error_s
+        if verdict.queue_s > (
+            allowed_s if has_shown else 2 * allowed_s + self._excess * model.delay.lag_s
+        ):
+            return Reason.QUEUED
+        if has_shown:
+            capacity = model.capacity
+            carried = min(self._capacity * (1 + self._excess), params.growth * capacity.newest_rate)
+            self._capacity = max(capacity.rate, carried)
+            capacity.restore(self._capacity)
+            # Far below what the link has had, there is more likely to be room than not.
+            is_far = self._capacity * (1 + 4 * self._excess) < capacity.best_rate
+            self._begin_step(
+                min(4 * self._excess, 1) if is_far else min(2 * self._excess, params.most_excess)
+            )
+        self.rate = self._capacity * (
+            self._pulse_gain if sample.now_s < self._pulse_ends_s else 1 + self._excess / 2
+        )
+        self.flight_s = model.flight_s() + self._excess * model.delay.lag_s
+        return None
+
+    def _begin_step(self, excess: float) -> None:
+        delay = self.model.delay
+        self._excess = excess
+        self._pulse_gain = max(self.model.params.growth, 1 + excess)
+        pulse_s = excess * delay.lag_s / (self._pulse_gain - 1)
+        self._pulse_ends_s = self.model.sample.now_s + pulse_s
+        self._step_ends_s = self.model.sample.now_s + min(pulse_s + delay.window_s, delay.lag_s)

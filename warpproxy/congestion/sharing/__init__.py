@@ -1,0 +1,1 @@
+"""Which flows and paths share a bottleneck, and how they divide its rate."""

@@ -1,0 +1,133 @@
+"""One sender for the paths that share a bottleneck: samples in, a rate for each flow out."""
+
+from math import inf
+
+from warpproxy.congestion.model.capacity import CapacityModel
+from warpproxy.congestion.model.delay import DelayModel
+from warpproxy.congestion.model.estimates import Estimates
+from warpproxy.congestion.model.loss import LossModel
+from warpproxy.congestion.model.sampler import Sample, Sampler
+from warpproxy.congestion.model.verdict import Judge
+from warpproxy.congestion.modes.compete import Compete
+from warpproxy.congestion.modes.cruise import Cruise
+from warpproxy.congestion.modes.drain import Drain
+from warpproxy.congestion.modes.guard import Guard
+from warpproxy.congestion.modes.local import Local
+from warpproxy.congestion.modes.mode import Mode
+from warpproxy.congestion.modes.observe import Observe
+from warpproxy.congestion.modes.probe import Probe
+from warpproxy.congestion.modes.startup import Startup
+from warpproxy.congestion.params import Params
+from warpproxy.congestion.reasons import Reason
+from warpproxy.congestion.sharing.allocator import Allocator
+from warpproxy.congestion.status import Verdict
+
+
+class Bottleneck:
+    __slots__ = (
+        "_modes",
+        "allocator",
+        "began_s",
+        "competed_at_s",
+        "flight_s",
+        "full_at_s",
+        "guard",
+        "id",
+        "interface",
+        "mode",
+        "model",
+        "offshoot",
+        "path_ids",
+        "rate",
+        "reason",
+        "rejoin_at_s",
+        "sampler",
+    )
+
+    def __init__(
+        self,
+        bottleneck_id: int,
+        interface: int,
+        now_s: float,
+        params: Params,
+        reason: Reason,
+        forced: Verdict | None,
+    ) -> None:
+        self.id, self.interface, self.began_s = bottleneck_id, interface, now_s
+        self.path_ids: set[int] = set()
+        self.competed_at_s = self.full_at_s = self.rejoin_at_s = -inf
+        #: Where paths that were split from this one last went.
+        self.offshoot = 0
+        self.sampler = Sampler(params, Sample(now_s=now_s - params.shortest_sample_s))
+        self.allocator = Allocator()
+        self.guard = Guard(params)
+        self.model = model = Estimates(
+            params,
+            self.sampler.sample,
+            DelayModel(params),
+            LossModel(params),
+            CapacityModel(params, 0),
+            Judge(params, forced),
+        )
+        self._modes: dict[str, Mode] = {}
+        if reason is Reason.OBSERVED_CLEAR:
+            self._modes = dict.fromkeys(("cruise", "drain"), Observe(model))
+        self.rate = self.flight_s = 0.0
+        self.enter(reason)
+
+    def step(self, now_s: float, wall_offset_s: float, least_report_s: float) -> bool:
+        """Close a sample if it is time, and renew the orders. True if it was."""
+        model, allocator = self.model, self.allocator
+        delay = model.delay
+        # Reports come a little early as often as late.
+        due_s = delay.interval_s * (1 - 1 / model.params.samples_per_round)
+        report_s = max(delay.interval_s, least_report_s)
+        if not self.sampler.close(now_s, due_s, report_s, allocator.hungry_flows, self.rate or inf):
+            return False
+        sample = self.sampler.sample
+        model.update(
+            sample,
+            wall_offset_s,
+            max(self.mode.rate, self.rate, 1),
+            self.rate * (self.flight_s + sample.offset_s),
+            isinstance(self.mode, Cruise | Observe),
+        )
+        if not sample.is_fed or isinstance(self.mode, Observe | Local):
+            delay.watch(sample)
+        # The new mode gives its orders at once. Modes that disagree cannot go round in a circle.
+        for _ in range(2):
+            if not (reason := self.mode.on_sample()):
+                break
+            self.enter(reason)
+        self.guard.update(sample, delay.lag_s, self.mode.rate)
+        # With no packets there would be no samples to recover by.
+        least_rate = (
+            max(allocator.hungry_flows, model.params.initial_packets) * sample.segment_bytes
+        )
+        self.rate = max(min(self.mode.rate, self.guard.most_rate), least_rate)
+        self.flight_s = self.mode.flight_s
+        allocator.update(sample.span_s, delay.round_s)
+        allocator.divide(self.rate)
+        if model.verdict.is_full and sample.is_fed and self.reason.mode not in ("startup", "local"):
+            self.full_at_s = now_s
+        if self.reason is Reason.RIVAL:
+            self.competed_at_s = now_s
+        return True
+
+    def enter(self, reason: Reason) -> None:
+        """A mode is made when it is first needed, since most paths never leave startup."""
+        if reason.mode not in self._modes:
+            self._modes[reason.mode] = _MODES[reason.mode](self.model)
+        self.reason, self.mode = reason, self._modes[reason.mode]
+        self.mode.rate, self.mode.flight_s = self.rate, self.flight_s
+        self.mode.enter(reason)
+
+
+_MODES: dict[str, type[Mode]] = {
+    "startup": Startup,
+    "cruise": Cruise,
+    "probe": Probe,
+    "drain": Drain,
+    "compete": Compete,
+    "local": Local,
+}

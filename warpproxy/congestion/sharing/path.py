@@ -1,0 +1,183 @@
+"""The flows to one peer. They share a base RTT and jitter, and a place behind a bottleneck."""
+
+from dataclasses import dataclass, field
+from math import exp, inf
+from typing import Self
+
+import cython
+
+from warpproxy.congestion.meter import Meter
+from warpproxy.congestion.model.jitter import JitterModel
+from warpproxy.congestion.model.sampler import Sample
+from warpproxy.congestion.params import Params
+from warpproxy.congestion.report import Report, ReportFlag
+from warpproxy.congestion.sharing.bottleneck import Bottleneck
+from warpproxy.congestion.sharing.divergence import Divergence
+
+_REORDERED = int(ReportFlag.REORDERED)
+
+
+@cython.cclass
+@dataclass(eq=False)
+class Path:
+    params: Params
+    id: int
+    peer: int
+    bottleneck: Bottleneck
+    jitter: JitterModel
+    divergence: Divergence
+    meter: Meter
+    flows: int = 0
+    hungry_flows: int = 0
+    max_rate: float = inf
+    max_loss: float = 0
+    #: Its newest delay, and how much longer the path is than its bottleneck's delays say.
+    sample: Sample = field(default_factory=Sample)
+    #: Delivery in the last round, and the most that the path has been seen to carry.
+    rate: float = 0
+    proven_rate: float = 0
+    times_split: int = 0
+    is_apart: bool = False
+    _counted_hungry: int = 0
+    _counted_claimants: int = 0
+    _offset_samples: float = 0
+    _lowest_s: float = inf
+    _highest_s: float = 0
+    _last_s: float = 0
+    _delivered_bytes: float = 0
+    _lost_packets: float = 0
+    _reordered_at_s: float = -inf
+
+    def take(self, report: Report, now_s: float, lost_packets: float, is_claimant: bool) -> bool:
+        """Pass a report on to the bottleneck. True if it closed a sample of the path's."""
+        bottleneck, sample = self.bottleneck, self.sample
+        segment_bytes: float = max(report.segment_bytes, 1)
+        bottleneck.sampler.count(
+            now_s,
+            report.sent_bytes,
+            report.delivered_bytes,
+            lost_packets * segment_bytes,
+            report.duplicate_packets * segment_bytes,
+            report.marked_packets * segment_bytes,
+        )
+        if not (is_claimant and self._counted_claimants):
+            bottleneck.allocator.count_other(report.sent_bytes)
+        self._delivered_bytes += report.delivered_bytes
+        self._lost_packets += lost_packets
+        if report.flags & _REORDERED:
+            self._reordered_at_s = now_s
+        delay = bottleneck.model.delay
+        span_s: float = now_s - sample.now_s
+        if report.rtt_samples:
+            self._last_s = (report.rtt_last_us or report.rtt_mean_us) * 1e-6
+            self._lowest_s = min(self._lowest_s, report.rtt_min_us * 1e-6)
+            self._highest_s = max(self._highest_s, report.rtt_max_us * 1e-6)
+        elif not (self._last_s and self._delivered_bytes):
+            return False
+        if span_s < delay.interval_s * (1 - 1 / self.params.samples_per_round):
+            return False
+        sample.segment_bytes = segment_bytes
+        self._close(now_s, span_s)
+        return True
+
+    def _close(self, now_s: float, span_s: float) -> None:
+        params, bottleneck, sample, jitter = self.params, self.bottleneck, self.sample, self.jitter
+        model = bottleneck.model
+        is_timed: bool = self._highest_s > 0
+        if not is_timed:
+            # Repairs cannot be timed. If the queue does not drain meanwhile, more loss will say so.
+            base_s: float = min(model.delay.base_s + sample.offset_s, self._last_s)
+            self._last_s = max(self._last_s - span_s, base_s)
+            self._lowest_s = (
+                max(self._last_s, model.delay.base_s + sample.offset_s)
+                if model.delay.lag_s
+                else self._last_s
+            )
+        round_s: float = max(self._lowest_s, model.delay.round_s, params.shortest_sample_s)
+        if is_timed:
+            rate: float = max(self.rate, bottleneck.allocator.flow_rate * self.hungry_flows, 1)
+            slack_s: float = now_s - self._last_s - sample.sent_at_s - self._delivered_bytes / rate
+            if not sample.hungry_flows and span_s < params.swing_s:
+                slack_s = 0
+            jitter.update(span_s, max(slack_s, 0), self._lowest_s, self._highest_s, self._last_s)
+        sample.hungry_flows = self.hungry_flows
+        kept: float = exp(-2 * span_s / round_s)
+        self.rate = self.rate * kept + self._delivered_bytes / span_s * (1 - kept)
+        self.proven_rate = max(self.proven_rate, self.rate)
+        weight: float = self._delivered_bytes * is_timed + 1
+        if len(bottleneck.path_ids) > 1 and model.sample.delivered_bytes:
+            if is_timed:
+                weight *= self._compare(span_s, round_s)
+        else:
+            self._offset_samples = params.initial_packets
+        sample.now_s, sample.sent_at_s = now_s, now_s - self._last_s
+        sample.delay_s = self._lowest_s - sample.offset_s
+        sample.jitter_s, sample.peak_jitter_s = jitter.usual_s, jitter.peak_s
+        sample.reordering = now_s - self._reordered_at_s < params.jitter_memory_s
+        sample.max_loss = self.max_loss
+        bottleneck.sampler.time(sample, weight)
+        self._lowest_s, self._highest_s = inf, 0
+        self._delivered_bytes = self._lost_packets = 0
+
+    def _compare(self, span_s: float, round_s: float) -> float:
+        """Learn the offset from the other paths, and give this one's say in the common delay."""
+        params, sample, model = self.params, self.sample, self.bottleneck.model
+        target_s: float = model.verdict.target_queue_s
+        excess_s: float = self._lowest_s - sample.offset_s - model.sample.delay_s
+        self._offset_samples += 1
+        part: float = max(1 / self._offset_samples, min(span_s / params.jitter_memory_s, 1 / 4))
+        sample.offset_s += excess_s * part
+        allowed_s = params.apart_targets * target_s + self.jitter.usual_s
+        self.is_apart = self.divergence.has_own_queue(
+            excess_s * (1 - part), span_s, allowed_s + max(model.verdict.queue_s, 0), round_s
+        ) or self.divergence.has_own_loss(
+            self._lost_packets, model.loss.ratio * self._delivered_bytes / sample.segment_bytes
+        )
+        # A path with a queue of its own must not hold the others back. It grows until it shows.
+        return 1 / (1 + (max(self.divergence.excess_s, 0) * 2 / target_s) ** 2)
+
+    def inherit(self, parent: Self) -> None:
+        """Begin with one of the parent's flows, at the rate that it had there."""
+        self.rate = parent.rate / parent.hungry_flows
+        self.sample.offset_s = parent.sample.offset_s
+        self.sample.segment_bytes = parent.sample.segment_bytes
+
+    def move_to(self, bottleneck: Bottleneck) -> None:
+        self._claim(0, 0)
+        self.bottleneck.path_ids.discard(self.id)
+        self.bottleneck = bottleneck
+        bottleneck.path_ids.add(self.id)
+        self.divergence, self.is_apart = Divergence(self.params), False
+        self.proven_rate = self.rate
+        self.flow_cap()
+
+    def flow_cap(self) -> float:
+        """What each flow may send at most, and so whether they count as claimants.
+
+        A path that is new to a shared bottleneck may have a narrower one of its own. So it grows
+        into its share, as fast as startup would.
+        """
+        params, bottleneck = self.params, self.bottleneck
+        flows: float = max(self.hungry_flows, 1)
+        cap: float = self.max_rate / flows
+        share: float = bottleneck.allocator.flow_rate
+        hungry_flows = self.hungry_flows if cap >= share else 0
+        if len(bottleneck.path_ids) > 1 and bottleneck.reason.mode != "startup":
+            rtt_s: float = max(self.sample.delay_s + self.sample.offset_s, params.shortest_sample_s)
+            initial_rate: float = params.initial_packets * self.sample.segment_bytes / rtt_s
+            cap = min(cap, params.startup_gain * max(self.proven_rate / flows, initial_rate))
+        self._claim(hungry_flows, self.hungry_flows if cap >= share else 0)
+        return cap
+
+    def extra_flight_s(self) -> float:
+        """What its window must cover beyond the bottleneck's."""
+        params, common = self.params, self.bottleneck.model.sample
+        extra_s: float = self.sample.offset_s
+        extra_s += params.room_rounds * (self.sample.offset_s - common.offset_s)
+        return extra_s + params.room_jitters * (self.jitter.peak_s - common.peak_jitter_s)
+
+    def _claim(self, hungry_flows: int, claimants: int) -> None:
+        allocator = self.bottleneck.allocator
+        allocator.hungry_flows += hungry_flows - self._counted_hungry
+        allocator.claimants += claimants - self._counted_claimants
+        self._counted_hungry, self._counted_claimants = hungry_flows, claimants

@@ -18,7 +18,7 @@ RUN /opt/uv/bin/uv sync --frozen --no-dev --no-editable \
 
 FROM ${BASE}
 RUN apt-get update \
- && apt-get install -y --no-install-recommends libbpf1 libnftables1 python3 \
+ && apt-get install -y --no-install-recommends libbpf1 libnftables1 libsodium23 python3 \
  && rm -rf /var/lib/apt/lists/* /var/cache/apt/*
 COPY --from=build /opt/warpproxy /opt/warpproxy
 COPY deploy/healthcheck.py deploy/supervise.py /opt/warpproxy/

@@ -9,6 +9,7 @@ TEST_PACKAGES := \
 	curl \
 	git \
 	iperf3 \
+	libsodium23 \
 	kcptun \
 	bpftool
 # Installing these would start a server, so they are only unpacked. The first on offer is enough.
@@ -91,7 +92,7 @@ test-kubernetes: .tools/kubernetes
 
 # The tests of the Cython modules, under AddressSanitizer and UndefinedBehaviorSanitizer.
 sanitize:
-	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) --optional curl iperf3
+	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) --optional curl iperf3 libsodium23
 	scripts/sanitize $(ARGS)
 
 lint:

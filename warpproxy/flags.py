@@ -58,6 +58,18 @@ FLAGS = (
     ),
     Flag("--state-dir", "state_dir", "DIRECTORY", "Keep 30 days of history here."),
     Flag(
+        "--pair",
+        "packets.pair",
+        "ADDRESS",
+        "Repair the UDP and ESP between this site and that of the gateway at ADDRESS.",
+    ),
+    Flag(
+        "--pair-key-file",
+        "packets.pair_key_file",
+        "FILE",
+        "Holds the key that both gateways share. `warpproxy keygen` makes one.",
+    ),
+    Flag(
         "--congestion",
         "congestion",
         "auto|warp|bbr|cubic",

@@ -32,6 +32,8 @@ class Kind(IntEnum):
     #: A held SYN on its way to the server after all. RELEASING turns into this, which makes the
     #: kernel route it, and apply IPsec policy, by its own header and not by the raw socket's.
     RELEASED = 0x04
+    #: Sent to the other gateway of a pair.
+    PAIR_FRAME = 0x30
 
     #: Arriving at a gateway for one of our sockets, though addressed elsewhere.
     DIVERTED = LOCAL_BIT

@@ -7,6 +7,7 @@ from warpproxy.cli.program import LazyGroup, run_program
 COMMANDS = [
     "run",
     "check",
+    "keygen",
     "doctor",
     "drain",
     "cleanup",

@@ -50,7 +50,7 @@ class Config(Section):
     @model_validator(mode="after")
     def _require_gateway(self) -> Self:
         if self.packets.needs_gateway and not self.capture.gateway:
-            raise ValueError("--transit works on what a gateway routes: add --gateway")
+            raise ValueError("--transit and --pair work on what a gateway routes: add --gateway")
         return self
 
     @model_validator(mode="after")

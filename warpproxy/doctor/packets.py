@@ -25,9 +25,11 @@ def running(slot: int) -> Iterator[Finding]:
         seen = (f"{name} {totals['packets']}" for name, totals in status["services"].items())
         yield Finding("packets", Status.OK, f"{status['state']}; packets seen: {', '.join(seen)}")
     for name, totals in status["services"].items():
-        if name != "downloads" and not totals["packets"]:
+        if problem := status["problems"].get(name):
+            yield Finding(name, Status.WARN, *problem.split(": ", 1))
+        elif name != "downloads" and not totals["packets"]:
             fix = "route it through the gateway's LAN interface, and check --bypass"
             yield Finding(name, Status.WARN, "none of its traffic has been seen", fix)
-        if totals["over_limit"]:
+        if totals.get("over_limit"):
             detail = f"{totals['over_limit']} packets passed untouched, being past a bound"
             yield Finding(name, Status.WARN, detail, "spread the traffic over more gateways")

@@ -1,15 +1,11 @@
-from warpproxy.packets._stage import Output, Stage
+from warpproxy.packets._kernel import KernelOutput
+from warpproxy.packets._stage import Stage
 
 MAX_STAGES: int
 MAX_COPY_BYTES: int
-
-class KernelOutput(Output):
-    def __init__(self, netlink: int, notification: int) -> None: ...
 
 class Loop:
     def __init__(self, output: KernelOutput, stages: dict[int, Stage], stop_event: int) -> None: ...
     @property
     def heartbeat_ns(self) -> int: ...
-    @property
-    def slept_ns(self) -> int: ...
     def run(self) -> None: ...

@@ -11,9 +11,10 @@ from typing import Any
 from warpproxy.capture.session import explaining
 from warpproxy.config import Config
 from warpproxy.errors import WarpproxyError
-from warpproxy.packets._loop import KernelOutput
+from warpproxy.packets._kernel import KernelOutput
 from warpproxy.packets.downloads import Downloads
 from warpproxy.packets.metrics import PacketCollector
+from warpproxy.packets.pair import Pairing
 from warpproxy.packets.queues import Queues
 from warpproxy.packets.service import Duty, Service
 from warpproxy.packets.table import IP_KEYWORDS, PacketTable, chain
@@ -82,6 +83,7 @@ class PacketPath(Component):
         return {
             "state": "unavailable" if self._problem else self._duty,
             "problem": self._problem,
+            "problems": {each.name: each.problem() for each in self._services if each.problem()},
             "services": {service.name: service.totals() for service in self._services},
         }
 
@@ -100,7 +102,10 @@ class PacketPath(Component):
             notification = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
             resources.callback(os.close, notification)
             output = KernelOutput(queues.fileno(), notification)
-            services = self._services = list(self._make_services(output))
+            services = self._services = [
+                resources.enter_context(contextlib.closing(service))
+                for service in self._make_services(output)
+            ]
             stages = {role: stage for each in services for role, stage in each.stages.items()}
             for service in services:
                 for role in service.stages:
@@ -126,6 +131,8 @@ class PacketPath(Component):
             yield Downloads(self._table, output, config.max_hold_ms)
         for kind in dict.fromkeys(config.transit):
             yield Transit(self._table, output, kind, lan, config.max_hold_ms)
+        if config.pair:
+            yield Pairing(self._table, output, config, lan)
 
     async def _keep_renewing(self) -> None:
         while True:

@@ -15,7 +15,9 @@ _HEADER_BYTES = 100
 #: Beyond those that a stage holds. When a queue is full, packets pass untouched.
 _BACKLOG_PACKETS = 4096
 _BUFFER_BYTES = 8 << 20
-_SO_RCVBUFFORCE, _SOL_NETLINK, _NETLINK_NO_ENOBUFS = 33, 270, 5
+#: The options that go past the host's limits.
+_FORCED = {socket.SO_SNDBUF: 32, socket.SO_RCVBUF: 33}
+_SOL_NETLINK, _NETLINK_NO_ENOBUFS = 270, 5
 _QUEUE_CONFIG, _LOG_CONFIG = 3 << 8 | 2, 4 << 8 | 1
 _COMMAND, _MODE, _MAX_LENGTH, _FLAG_MASK, _FLAGS = 1, 2, 3, 4, 5
 _BIND, _COPY_PACKET = 1, 2
@@ -28,10 +30,18 @@ class Role(IntEnum):
     DOWNLOADS = 0
     ESP = 1
     WIREGUARD = 2
+    PAIR4 = 4
+    PAIR6 = 5
 
     def number(self, slot: int) -> int:
         """Of its queue, and of its log group."""
         return _FIRST_NUMBER + slot * MAX_STAGES + self
+
+
+def enlarge_buffer(sock: socket.socket, option: int) -> None:
+    sock.setsockopt(socket.SOL_SOCKET, option, _BUFFER_BYTES)
+    with contextlib.suppress(PermissionError):
+        sock.setsockopt(socket.SOL_SOCKET, _FORCED[option], _BUFFER_BYTES)
 
 
 class Queues:
@@ -42,9 +52,7 @@ class Queues:
         self._netlink = Netlink(NETLINK_NETFILTER)
         sock = self._netlink.socket
         sock.setsockopt(_SOL_NETLINK, _NETLINK_NO_ENOBUFS, 1)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_BYTES)
-        with contextlib.suppress(PermissionError):
-            sock.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _BUFFER_BYTES)
+        enlarge_buffer(sock, socket.SO_RCVBUF)
 
     def bind(self, role: Role, *, whole_packets: bool) -> None:
         group = struct.pack("!2xH", role.number(self._slot))

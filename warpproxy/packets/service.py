@@ -54,3 +54,10 @@ class Service(ABC):
 
     @abstractmethod
     async def reports(self, duty: Duty) -> list[Report]: ...
+
+    def problem(self) -> str | None:
+        """What keeps it from its work, as "cause: fix"."""
+        return None
+
+    def close(self) -> None:  # noqa: B027 - most hold nothing
+        """After the loop has ended."""

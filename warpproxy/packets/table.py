@@ -45,6 +45,7 @@ class PacketTable:
         self._note_sockets: dict[int, socket.socket] = {}
         self._roles: list[Role] = []
         self._note_mark = marks.of(Kind.NOTE_PACKET_LEASE)
+        self._switch_ports: dict[str, int] = {}
         shared_nftables().run(f"create table inet {self.name} {{ flags owner; }}")
 
     def add_roles(self, roles: Iterable[Role]) -> None:
@@ -57,8 +58,8 @@ class PacketTable:
                 name = leased(role, version)
                 parts.append(dynamic_set(name, version, LEASE_S, _LEASES))
                 notes.append(f"udp dport {role.number(self.slot)} update {name} {{ {ip} daddr }}")
-        taking = [f"meta mark {self._note_mark:#x} goto notes"]
-        parts.append(chain("notes", [*notes, "drop"]))
+        taking = [f"meta mark {self._note_mark:#x} {verdict}" for verdict in ("jump notes", "drop")]
+        parts.append(chain("notes", notes))
         parts.append(chain("notes_out", taking, f"output priority {_BEFORE_CAPTURE}"))
         self.define("\n".join(parts))
         for version, family in FAMILIES.items():
@@ -78,10 +79,25 @@ class PacketTable:
         shared_nftables().run(f"{script}table inet {self.name} {{\nflags owner\n{body}\n}}\n")
 
     def renew(self, role: Role, address: IPv4Address | IPv6Address) -> None:
-        if sock := self._note_sockets.get(address.version):
+        self._note(address.version, str(address), role.number(self.slot))
+
+    def switch(self, name: str) -> str:
+        """Adds a lease that is for a whole IP version. Returns the match for it."""
+        port = self._switch_ports[name] = len(self._switch_ports) + 1
+        self.define(
+            f"set {name} {{ type nf_proto; {_expiring(LEASE_S, 64)} }}\n"
+            + chain("notes", [f"udp dport {port} update @{name} {{ meta nfproto }}"])
+        )
+        return f"meta nfproto @{name}"
+
+    def turn_on(self, switch: str, version: int) -> None:
+        self._note(version, LOOPBACK[version], self._switch_ports[switch])
+
+    def _note(self, version: int, address: str, port: int) -> None:
+        if sock := self._note_sockets.get(version):
             # The rule that takes a note drops it, so an error tells nothing.
             with contextlib.suppress(OSError):
-                sock.sendto(b"", (str(address), role.number(self.slot)))
+                sock.sendto(b"", (address, port))
 
     def sampling(self, role: Role) -> str:
         """The statement that shows the loop a copy of a packet's headers."""
@@ -107,7 +123,8 @@ class PacketTable:
 
 
 def dynamic_set(name: str, version: int, timeout_s: float, size: int) -> str:
-    return (
-        f"set {name.removeprefix('@')} {{ type ipv{version}_addr; flags dynamic, timeout; "
-        f"timeout {round(timeout_s * 1000)}ms; size {size}; }}"
-    )
+    return f"set {name[1:]} {{ type ipv{version}_addr; {_expiring(timeout_s, size)} }}"
+
+
+def _expiring(timeout_s: float, size: int) -> str:
+    return f"flags dynamic, timeout; timeout {round(timeout_s * 1000)}ms; size {size};"

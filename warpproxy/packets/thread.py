@@ -4,11 +4,12 @@ import os
 import threading
 import time
 
-from warpproxy.packets._loop import KernelOutput, Loop
+from warpproxy.packets._kernel import KernelOutput
+from warpproxy.packets._loop import Loop
 from warpproxy.packets._stage import Stage
 
 _STALL_S = 0.5
-_BUSY_SHARE = 0.95
+_BUSY_SHARE = 0.9
 _BUSY_WINDOW_S = 1
 #: For how long packets go by after the loop could not keep up.
 REST_S = 10
@@ -18,10 +19,11 @@ class PacketThread:
     def __init__(self, output: KernelOutput, stages: dict[int, Stage]) -> None:
         self._stop_event = os.eventfd(0)
         self._loop = Loop(output, stages, self._stop_event)
-        self._window_start_s, self._slept_s = time.monotonic(), 0.0
+        self._window_start_s, self._cpu_s = time.monotonic(), 0.0
         self._rest_until_s = 0.0
         self._thread = threading.Thread(target=self._loop.run, name="warp-packets", daemon=True)
         self._thread.start()
+        self._cpu_clock = time.pthread_getcpuclockid(self._thread.ident or 0)
 
     @property
     def is_stalled(self) -> bool:
@@ -32,15 +34,13 @@ class PacketThread:
         return time.monotonic() < self._rest_until_s
 
     def measure_load(self) -> None:
-        now_s, slept_s = time.monotonic(), self._loop.slept_ns / 1e9
+        now_s, cpu_s = time.monotonic(), time.clock_gettime(self._cpu_clock)
         elapsed_s = now_s - self._window_start_s
         if elapsed_s < _BUSY_WINDOW_S:
             return
-        # A much longer window means that the whole process was stopped.
-        is_sound = elapsed_s < 2 * _BUSY_WINDOW_S
-        if is_sound and slept_s - self._slept_s < (1 - _BUSY_SHARE) * elapsed_s:
+        if cpu_s - self._cpu_s > _BUSY_SHARE * elapsed_s:
             self._rest_until_s = now_s + REST_S
-        self._window_start_s, self._slept_s = now_s, slept_s
+        self._window_start_s, self._cpu_s = now_s, cpu_s
 
     def close(self) -> None:
         """Every held packet goes on."""

@@ -3,14 +3,14 @@
 cimport cython
 from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t
-from libc.string cimport memset
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.uio cimport iovec
 
 cimport warpproxy.packets.linux as linux
-from warpproxy.packets._stage cimport QUEUE, SAMPLE, Arrival, Output, Stage, Ticket
+from warpproxy.packets._kernel cimport HEADER_BYTES, KernelOutput
+from warpproxy.packets._stage cimport QUEUE, SAMPLE, Arrival, Stage, Ticket
 from warpproxy.packets.linux cimport NLA_ALIGN, mmsghdr, nlattr, nlmsghdr, pollfd
-from warpproxy.packets.wire cimport NS_PER_MS, NS_PER_S, load16, load32, store16, store32
+from warpproxy.packets.wire cimport NS_PER_MS, NS_PER_S, load16, load32
 
 
 cpdef enum:
@@ -21,11 +21,6 @@ cpdef enum:
 cdef enum:
     BATCH = 64
     MESSAGE_BYTES = MAX_COPY_BYTES + 1024
-    VERDICT_BUFFER_BYTES = 32768
-    # nlmsghdr, and nfgenmsg, which ends with the queue's number.
-    HEADER_BYTES = 20
-    VERDICT_BYTES = HEADER_BYTES + 12
-    NF_ACCEPT = 1
     HEARTBEAT_MS = 100
 
 
@@ -33,47 +28,6 @@ cdef int64_t clock_ns() noexcept nogil:
     cdef timespec now
     clock_gettime(CLOCK_MONOTONIC, &now)
     return now.tv_sec * <int64_t>NS_PER_S + now.tv_nsec
-
-
-@cython.final
-cdef class KernelOutput(Output):
-    """Verdicts leave together, and the kernel carries them out in their order."""
-
-    cdef int _netlink, _notification
-    cdef uint32_t _used_bytes
-    cdef uint32_t _buffer[VERDICT_BUFFER_BYTES >> 2]
-
-    def __init__(self, int netlink, int notification):
-        self._netlink, self._notification = netlink, notification
-
-    cdef void accept(self, Ticket ticket) noexcept nogil:
-        self._add_verdict(ticket, NF_ACCEPT, 0)
-
-    cdef void notify(self) noexcept nogil:
-        linux.eventfd_write(self._notification, 1)
-
-    cdef uint8_t *_add_verdict(
-        self, Ticket ticket, uint32_t verdict, uint32_t extra_bytes
-    ) noexcept nogil:
-        """Returns the room for `extra_bytes` of further attributes."""
-        if self._used_bytes + VERDICT_BYTES + extra_bytes > VERDICT_BUFFER_BYTES:
-            self.flush()
-        cdef uint8_t *message = <uint8_t *>self._buffer + self._used_bytes
-        cdef nlmsghdr *header = <nlmsghdr *>memset(message, 0, HEADER_BYTES)
-        header.nlmsg_len = VERDICT_BYTES + extra_bytes
-        header.nlmsg_type = linux.NFNL_SUBSYS_QUEUE << 8 | linux.NFQNL_MSG_VERDICT
-        header.nlmsg_flags = linux.NLM_F_REQUEST
-        store16(message + HEADER_BYTES - 2, ticket.queue)
-        (<nlattr *>(message + HEADER_BYTES))[0] = nlattr(12, linux.NFQA_VERDICT_HDR)
-        store32(message + HEADER_BYTES + 4, verdict)
-        store32(message + HEADER_BYTES + 8, ticket.id)
-        self._used_bytes += header.nlmsg_len
-        return message + VERDICT_BYTES
-
-    cdef void flush(self) noexcept nogil:
-        if self._used_bytes:
-            linux.send(self._netlink, self._buffer, self._used_bytes, 0)
-            self._used_bytes = 0
 
 
 @cython.final
@@ -85,8 +39,8 @@ cdef class Loop:
     cdef mmsghdr _messages[BATCH]
     cdef iovec _vectors[BATCH]
     cdef uint32_t _buffers[BATCH][MESSAGE_BYTES >> 2]
-    # When the loop last came round, and how long it has slept in all.
-    cdef readonly int64_t heartbeat_ns, slept_ns
+    # When the loop last came round.
+    cdef readonly int64_t heartbeat_ns
 
     def __cinit__(self, KernelOutput output not None, dict stages, int stop_event):
         """`stages` are by their queue's number. The loop ends when `stop_event` can be read."""
@@ -129,16 +83,14 @@ cdef class Loop:
         """Returns false when told to stop."""
         cdef pollfd watched[2]
         watched[0] = pollfd(self._stop_event, linux.POLLIN, 0)
-        watched[1] = pollfd(self._output._netlink, linux.POLLIN, 0)
-        cdef int64_t now_ns = clock_ns(), wait_ns = max(until_ns - now_ns, 0)
-        cdef timespec timeout = timespec(0, wait_ns)
+        watched[1] = pollfd(self._output.netlink, linux.POLLIN, 0)
+        cdef timespec timeout = timespec(0, max(until_ns - clock_ns(), 0))
         linux.ppoll(watched, 2, &timeout, NULL)
-        self.slept_ns += clock_ns() - now_ns
         return watched[0].revents == 0
 
     cdef void _receive(self) noexcept nogil:
         cdef int index, count = linux.recvmmsg(
-            self._output._netlink, self._messages, BATCH, linux.MSG_DONTWAIT, NULL
+            self._output.netlink, self._messages, BATCH, linux.MSG_DONTWAIT, NULL
         )
         cdef int64_t now_ns = clock_ns()
         cdef const uint8_t *at

@@ -29,10 +29,25 @@ cdef struct Arrival:
     uint32_t copied_bytes
 
 
+cdef struct Destination:
+    int socket
+    # 0 for a device or a connected socket, which need none of the rest.
+    uint8_t version
+    uint8_t traffic_class
+    uint16_t port
+    uint8_t address[16]
+
+
 cdef class Output:
     cdef readonly list events
 
     cdef void accept(self, Ticket ticket) noexcept nogil
+    cdef void drop(self, Ticket ticket) noexcept nogil
+    # The queued packet goes on with other contents.
+    cdef void replace(self, Ticket ticket, const uint8_t *data, uint32_t size_bytes) noexcept nogil
+    cdef void send(
+        self, const Destination *destination, const uint8_t *data, uint32_t size_bytes
+    ) noexcept nogil
     # Asks the event loop to look at the stages now.
     cdef void notify(self) noexcept nogil
 

@@ -15,6 +15,20 @@ cdef class Output:
         with gil:
             self.events.append(("accept", ticket.id))
 
+    cdef void drop(self, Ticket ticket) noexcept nogil:
+        with gil:
+            self.events.append(("drop", ticket.id))
+
+    cdef void replace(self, Ticket ticket, const uint8_t *data, uint32_t size_bytes) noexcept nogil:
+        with gil:
+            self.events.append(("replace", ticket.id, data[:size_bytes]))
+
+    cdef void send(
+        self, const Destination *destination, const uint8_t *data, uint32_t size_bytes
+    ) noexcept nogil:
+        with gil:
+            self.events.append(("send", destination.socket, data[:size_bytes]))
+
     cdef void notify(self) noexcept nogil:
         pass
 

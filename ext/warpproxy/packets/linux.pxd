@@ -6,9 +6,18 @@ from posix.uio cimport iovec
 
 cdef extern from "<sys/socket.h>" nogil:
     enum:
-        MSG_DONTWAIT
+        AF_INET, AF_INET6, MSG_DONTWAIT
+
+    struct cmsghdr:
+        size_t cmsg_len
+        int cmsg_level
+        int cmsg_type
 
     struct msghdr:
+        void *msg_name
+        unsigned int msg_namelen
+        void *msg_control
+        size_t msg_controllen
         iovec *msg_iov
         size_t msg_iovlen
 
@@ -18,6 +27,15 @@ cdef extern from "<sys/socket.h>" nogil:
 
     ssize_t send(int fd, const void *buffer, size_t length, int flags)
     int recvmmsg(int fd, mmsghdr *messages, unsigned int count, int flags, timespec *timeout)
+    int sendmmsg(int fd, mmsghdr *messages, unsigned int count, int flags)
+
+
+cdef extern from "<netinet/in.h>" nogil:
+    enum:
+        IPPROTO_IP, IPPROTO_IPV6, IP_TOS, IPV6_TCLASS
+
+    struct sockaddr_in6:
+        unsigned short sin6_family
 
 
 cdef extern from "<poll.h>" nogil:

@@ -39,3 +39,21 @@ cdef inline void store64(uint8_t *at, uint64_t value) noexcept nogil:
 cdef inline bint is_before(uint32_t one, uint32_t other) noexcept nogil:
     """For counters that wrap."""
     return <int32_t>(one - other) < 0
+
+
+cdef inline uint32_t sum_words(const uint8_t *data, uint32_t size_bytes) noexcept nogil:
+    """For the Internet checksum. The size is even."""
+    cdef uint32_t total = 0, word
+    for word in range(size_bytes // 2):
+        total += load16(data + 2 * word)
+    return total
+
+
+cdef inline uint16_t fold(uint32_t total) noexcept nogil:
+    total = (total & 0xFFFF) + (total >> 16)
+    return <uint16_t>(total + (total >> 16))
+
+
+cdef inline void set_ipv4_checksum(uint8_t *header) noexcept nogil:
+    store16(header + 10, 0)
+    store16(header + 10, ~fold(sum_words(header, 20)))

@@ -1,7 +1,7 @@
 // Downloads, tunnels and the pair, as /api/v1/packets reports them.
 
 const MOST_SHOWN = 10;
-const TONES = { reordering: "jitter", silent: "congestion", "slow-receiver": "slow_receiver" };
+const TONES = { reordering: "jitter", repairing: "loss", silent: "congestion", "slow-receiver": "slow_receiver" };
 
 export function showPackets(reports) {
   const section = document.getElementById("packets");

@@ -22,6 +22,7 @@ from support.capture import (
     everywhere,
     outcomes,
     send_bulk,
+    wait_for_quiet,
 )
 
 ESTABLISHED = "ct state established,related accept"
@@ -124,7 +125,7 @@ def test_flows_outlive_a_flush_of_conntrack(shared, place):
     for client, server in pairs:
         (server if place == "inbound" else client).sendall(b"1")
         assert (client if place == "inbound" else server).recv(1) == b"1"
-    wait_until(lambda: "unacked" not in "".join(h.run("ss -Hti") for h in (network.client, host)))
+        wait_for_quiet(network, server.getsockname()[1])
     host.run("conntrack -F")
     for pair in pairs:
         # The end that the firewall trusts speaks first, as it would have to directly.

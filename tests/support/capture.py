@@ -13,6 +13,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from support import wait_until
 from warpbench.namespaces import find_program
 from warpbench.proxy_process import installed_script
 
@@ -242,3 +243,10 @@ def clock_is_coarse(sending, far_host, receiving):
         converse(sending, receiving)
         time.sleep(0.002)
     return not counted(far_host)["fine"]
+
+
+def wait_for_quiet(network, port):
+    """Else it would be chance who speaks first after a flush."""
+    hosts = (network.client, network.site, network.server)
+    command = f"ss -Hti sport {port} or dport {port}"
+    wait_until(lambda: not any("unacked" in host.run(command) for host in hosts))

@@ -6,8 +6,7 @@ import random
 import socket
 import time
 
-from support import wait_until
-from support.capture import Network, captured, chain, reset, send_bulk
+from support.capture import Network, captured, chain, reset, send_bulk, wait_for_quiet
 
 CONNECTIONS = 5
 _ESTABLISHED = "ct state established,related accept"
@@ -151,8 +150,7 @@ def _converse(network, place, draw, client, server):
         if step == "pause":
             time.sleep(draw.uniform(0, 0.1))
         elif step == "flush":
-            hosts = (network.client, network.site, network.server)
-            wait_until(lambda hosts=hosts: not any("unacked" in h.run("ss -Hti") for h in hosts))
+            wait_for_quiet(network, server.getsockname()[1])
             network.host_of(place).run("conntrack -F")
             # A stateful firewall lets only its own side take a connection up again.
             pair = (server, client) if place == "inbound" else (client, server)

@@ -9,11 +9,14 @@ TEST_PACKAGES := \
 	curl \
 	git \
 	iperf3 \
+	libgtp6 \
+	libosmoctrl0 \
+	libosmovty9 \
 	libsodium23 \
 	kcptun \
 	bpftool
 # Installing these would start a server, so they are only unpacked. The first on offer is enough.
-TEST_UNPACKED := promtool,prometheus
+TEST_UNPACKED := promtool,prometheus osmo-ggsn
 MACHINE_PACKAGES := curl debian-archive-keyring debootstrap procps
 
 # Without root, the packages that the demo needs are unpacked here too.

@@ -46,7 +46,7 @@ FLAGS = (
     Flag(
         "--transit",
         "packets.transit",
-        "esp|wireguard",
+        "gtp|esp|wireguard",
         "Help these tunnels where they cross the gateway.",
         repeatable=True,
     ),

@@ -34,6 +34,8 @@ class Kind(IntEnum):
     RELEASED = 0x04
     #: Sent to the other gateway of a pair.
     PAIR_FRAME = 0x30
+    #: A segment of ours, wrapped in GTP-U.
+    WRAPPED = 0x31
 
     #: Arriving at a gateway for one of our sockets, though addressed elsewhere.
     DIVERTED = LOCAL_BIT

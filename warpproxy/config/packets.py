@@ -38,7 +38,7 @@ class PacketsConfig(Section):
     )
 
     downloads: bool = True
-    transit: tuple[Annotated[Literal["esp", "wireguard"], AnyCase], ...] = ()
+    transit: tuple[Annotated[Literal["gtp", "esp", "wireguard"], AnyCase], ...] = ()
     #: The longest that a packet waits for one that it has overtaken.
     max_hold_ms: float = Field(default=60, ge=1, le=500)
     #: The other gateway.

@@ -2,7 +2,6 @@ from warpproxy.packets._kernel import KernelOutput
 from warpproxy.packets._stage import Stage
 
 MAX_STAGES: int
-MAX_COPY_BYTES: int
 
 class Loop:
     def __init__(self, output: KernelOutput, stages: dict[int, Stage], stop_event: int) -> None: ...

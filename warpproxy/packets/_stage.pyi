@@ -1,8 +1,11 @@
 from enum import IntEnum
 
+MAX_COPY_BYTES: int
+
 class Source(IntEnum):
     QUEUE = 0
     SAMPLE = 1
+    DEVICE = 2
 
 class Output:
     @property

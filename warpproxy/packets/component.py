@@ -13,6 +13,7 @@ from warpproxy.config import Config
 from warpproxy.errors import WarpproxyError
 from warpproxy.packets._kernel import KernelOutput
 from warpproxy.packets.downloads import Downloads
+from warpproxy.packets.gtp import GtpTransit
 from warpproxy.packets.metrics import PacketCollector
 from warpproxy.packets.pair import Pairing
 from warpproxy.packets.queues import Queues
@@ -130,7 +131,10 @@ class PacketPath(Component):
         if config.downloads:
             yield Downloads(self._table, output, config.max_hold_ms)
         for kind in dict.fromkeys(config.transit):
-            yield Transit(self._table, output, kind, lan, config.max_hold_ms)
+            if kind == "gtp":
+                yield GtpTransit(self._table, output, lan)
+            else:
+                yield Transit(self._table, output, kind, lan, config.max_hold_ms)
         if config.pair:
             yield Pairing(self._table, output, config, lan)
 

@@ -6,8 +6,9 @@ import struct
 from enum import IntEnum
 
 from warpproxy.capture.netlink import NETLINK_NETFILTER, Netlink, attribute
-from warpproxy.packets._loop import MAX_COPY_BYTES, MAX_STAGES
+from warpproxy.packets._loop import MAX_STAGES
 from warpproxy.packets._resequencer import MAX_HELD_PACKETS
+from warpproxy.packets._stage import MAX_COPY_BYTES
 
 _FIRST_NUMBER = 48000
 #: IPv6 and the longest TCP header.
@@ -30,6 +31,7 @@ class Role(IntEnum):
     DOWNLOADS = 0
     ESP = 1
     WIREGUARD = 2
+    GTP = 3
     PAIR4 = 4
     PAIR6 = 5
 

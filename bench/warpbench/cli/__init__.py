@@ -19,6 +19,7 @@ COMMANDS = {
     "deployments": "warpbench.deployments.cli",
     "scale-out": "warpbench.fleet.scale_out",
     "sizing": "warpbench.fleet.sizing",
+    "packet-cost": "warpbench.packets.cost",
     "packets": "warpbench.packets.cli",
 }
 

@@ -34,6 +34,8 @@ CASES = {
     ),
     "wireguard-clean": Case(_CLEAN, tunnels.wireguard, "wireguard", ("far",), at_least=_UNHARMED),
     "esp": Case(_LANES, tunnels.esp, "esp", ("far",), at_least={"goodput_mbps": 28}),
+    "gtp": Case(_LOSSY, tunnels.gtp, "gtp", ("near",), at_least={"goodput_mbps": 28}),
+    "gtp-clean": Case(_CLEAN, tunnels.gtp, "gtp", ("near",), at_least=_UNHARMED),
     "pair-wireguard": Case(
         _LOSSY,
         tunnels.wireguard,

@@ -67,3 +67,23 @@ def esp(ends: Ends) -> None:
         tunnels.TunnelEnd(ends.near, ends.near_address, NEAR_INNER),
         tunnels.TunnelEnd(ends.far, ends.far_address, FAR_INNER),
     )
+
+
+def gtp(ends: Ends) -> None:
+    """sgsnemu asks osmo-ggsn for a context, whose first address is NEAR_INNER."""
+    (config := ends.directory / "ggsn.cfg").write_text(
+        f"ggsn bench\n gtp state-dir {ends.directory}\n gtp bind-ip {ends.far_address}\n"
+        " apn internet\n  gtpu-mode tun\n  tun-device ggsn0\n  type-support v4\n"
+        f"  ip prefix dynamic 10.210.0.0/24\n  ip ifconfig {FAR_INNER}/24\n  no shutdown\n"
+        " default-apn internet\n no shutdown ggsn\n"
+    )
+    spawn_quietly(ends.far, f"osmo-ggsn -c {config}")
+    wait_for(lambda: ends.far.run("ss -Hlu sport 2152"), "osmo-ggsn")
+    spawn_quietly(
+        ends.near,
+        f"sgsnemu --listen {ends.near_address} --remote {ends.far_address} --createif "
+        f"--tun-device sgsn0 --statedir {ends.directory} --pidfile {ends.directory}/sgsnemu.pid",
+    )
+    wait_for(lambda: NEAR_INNER in ends.near.run("ip address"), "sgsnemu")
+    ends.near.ip("link set sgsn0 mtu 1460", f"route replace {FAR_INNER} dev sgsn0")
+    ends.far.ip("link set ggsn0 mtu 1460")

@@ -22,6 +22,7 @@ cdef struct Ip:
     uint8_t version
     uint8_t protocol
     uint8_t traffic_class
+    uint8_t hop_limit
     uint16_t identification
     # IPv4 addresses are mapped into IPv6.
     uint8_t source[ADDRESS_BYTES]

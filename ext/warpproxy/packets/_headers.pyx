@@ -32,13 +32,13 @@ cdef bint parse_ip(const uint8_t *data, uint32_t copied_bytes, Ip *ip) noexcept 
         if load16(data + 2) < IPV4_BYTES or load16(data + 6) & FRAGMENT_BITS:
             return False
         ip.version, ip.header_bytes, ip.protocol = 4, IPV4_BYTES, data[9]
-        ip.traffic_class, ip.identification = data[1], load16(data + 4)
+        ip.traffic_class, ip.hop_limit, ip.identification = data[1], data[8], load16(data + 4)
         ip.payload_bytes = load16(data + 2) - IPV4_BYTES
         map_ipv4(ip.source, data + 12)
         map_ipv4(ip.destination, data + 16)
     elif copied_bytes >= IPV6_BYTES and data[0] >> 4 == 6:
         ip.version, ip.header_bytes, ip.protocol = 6, IPV6_BYTES, data[6]
-        ip.traffic_class, ip.identification = <uint8_t>(load16(data) >> 4), 0
+        ip.traffic_class, ip.hop_limit, ip.identification = <uint8_t>(load16(data) >> 4), data[7], 0
         ip.payload_bytes = load16(data + 4)
         memcpy(ip.source, data + 8, ADDRESS_BYTES)
         memcpy(ip.destination, data + 24, ADDRESS_BYTES)

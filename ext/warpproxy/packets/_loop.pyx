@@ -5,10 +5,11 @@ from cpython.object cimport PyObject
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.uio cimport iovec
+from posix.unistd cimport read
 
 cimport warpproxy.packets.linux as linux
 from warpproxy.packets._kernel cimport HEADER_BYTES, KernelOutput
-from warpproxy.packets._stage cimport QUEUE, SAMPLE, Arrival, Stage, Ticket
+from warpproxy.packets._stage cimport DEVICE, QUEUE, SAMPLE, Arrival, Stage, Ticket
 from warpproxy.packets.linux cimport NLA_ALIGN, mmsghdr, nlattr, nlmsghdr, pollfd
 from warpproxy.packets.wire cimport NS_PER_MS, NS_PER_S, load16, load32
 
@@ -16,11 +17,11 @@ from warpproxy.packets.wire cimport NS_PER_MS, NS_PER_S, load16, load32
 cpdef enum:
     # A stage's queue and its log group have one number. Its low bits are the stage's place here.
     MAX_STAGES = 8
-    MAX_COPY_BYTES = 9216
 
 cdef enum:
     BATCH = 64
-    MESSAGE_BYTES = MAX_COPY_BYTES + 1024
+    # A copied packet and its attributes.
+    MESSAGE_BYTES = 10240
     HEARTBEAT_MS = 100
 
 
@@ -35,7 +36,8 @@ cdef class Loop:
     cdef KernelOutput _output
     cdef list _owned_stages
     cdef PyObject *_stages[MAX_STAGES]
-    cdef int _stop_event
+    # Each stage's device, then the netlink socket and the stop event.
+    cdef pollfd _watched[MAX_STAGES + 2]
     cdef mmsghdr _messages[BATCH]
     cdef iovec _vectors[BATCH]
     cdef uint32_t _buffers[BATCH][MESSAGE_BYTES >> 2]
@@ -45,10 +47,15 @@ cdef class Loop:
     def __cinit__(self, KernelOutput output not None, dict stages, int stop_event):
         """`stages` are by their queue's number. The loop ends when `stop_event` can be read."""
         cdef Stage stage
-        self._output, self._stop_event = output, stop_event
+        self._output = output
+        for index in range(<int>MAX_STAGES):
+            self._watched[index] = pollfd(-1, linux.POLLIN, 0)
+        self._watched[MAX_STAGES] = pollfd(output.netlink, linux.POLLIN, 0)
+        self._watched[MAX_STAGES + 1] = pollfd(stop_event, linux.POLLIN, 0)
         self._owned_stages = list(stages.values())
         for number, stage in stages.items():
             self._stages[<uint16_t>number % MAX_STAGES] = <PyObject *>stage
+            self._watched[<uint16_t>number % MAX_STAGES].fd = stage.device
         for index in range(<int>BATCH):
             self._vectors[index] = iovec(&self._buffers[index][0], MESSAGE_BYTES)
             self._messages[index].msg_hdr.msg_iov = &self._vectors[index]
@@ -59,7 +66,11 @@ cdef class Loop:
         cdef int index
         with nogil:
             while self._wait(self._run_timers()):
-                self._receive()
+                if self._watched[MAX_STAGES].revents:
+                    self._receive()
+                for index in range(MAX_STAGES):
+                    if self._watched[index].revents:
+                        self._read_device(index)
             for index in range(MAX_STAGES):
                 if self._stages[index] != NULL:
                     (<Stage>self._stages[index]).lock()
@@ -81,12 +92,24 @@ cdef class Loop:
 
     cdef bint _wait(self, int64_t until_ns) noexcept nogil:
         """Returns false when told to stop."""
-        cdef pollfd watched[2]
-        watched[0] = pollfd(self._stop_event, linux.POLLIN, 0)
-        watched[1] = pollfd(self._output.netlink, linux.POLLIN, 0)
         cdef timespec timeout = timespec(0, max(until_ns - clock_ns(), 0))
-        linux.ppoll(watched, 2, &timeout, NULL)
-        return watched[0].revents == 0
+        linux.ppoll(self._watched, MAX_STAGES + 2, &timeout, NULL)
+        return self._watched[MAX_STAGES + 1].revents == 0
+
+    cdef void _read_device(self, int index) noexcept nogil:
+        cdef Arrival arrival = Arrival(DEVICE, Ticket(0, index), <uint8_t *>&self._buffers[0][0], 0)
+        cdef int64_t now_ns = clock_ns()
+        cdef ssize_t size_bytes
+        cdef int _count
+        if self._watched[index].revents != linux.POLLIN:
+            # Someone has deleted it.
+            self._watched[index].fd = -1
+        for _count in range(BATCH):
+            size_bytes = read(self._watched[index].fd, self._buffers[0], MESSAGE_BYTES)
+            if size_bytes <= 0:
+                return
+            arrival.copied_bytes = size_bytes
+            self._hand_to_stage(now_ns, &arrival)
 
     cdef void _receive(self) noexcept nogil:
         cdef int index, count = linux.recvmmsg(
@@ -127,8 +150,11 @@ cdef class Loop:
             elif attribute.nla_type == linux.NFQA_PACKET_HDR and arrival.source == QUEUE:
                 arrival.ticket.id = load32(message + at + sizeof(nlattr))
             at += NLA_ALIGN(attribute.nla_len)
+        self._hand_to_stage(now_ns, &arrival)
+
+    cdef void _hand_to_stage(self, int64_t now_ns, const Arrival *arrival) noexcept nogil:
         cdef PyObject *stage = self._stages[arrival.ticket.queue % MAX_STAGES]
         if stage != NULL:
             (<Stage>stage).lock()
-            (<Stage>stage).on_packet(now_ns, &arrival)
+            (<Stage>stage).on_packet(now_ns, arrival)
             (<Stage>stage).unlock()

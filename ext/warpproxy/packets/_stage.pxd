@@ -15,6 +15,12 @@ cpdef enum Source:
     QUEUE
     # A copy of a packet that has gone on.
     SAMPLE
+    # Read from the stage's own device.
+    DEVICE
+
+
+cpdef enum:
+    MAX_COPY_BYTES = 9216
 
 
 cdef struct Ticket:
@@ -54,6 +60,8 @@ cdef class Output:
 
 cdef class Stage:
     cdef Output output
+    # A descriptor that the loop reads packets from, or -1.
+    cdef int device
     cdef pthread_mutex_t _mutex
 
     # Whoever calls the others, or reads a field, holds the lock, and runs no Python code meanwhile.

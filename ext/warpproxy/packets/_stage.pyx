@@ -35,7 +35,7 @@ cdef class Output:
 
 cdef class Stage:
     def __cinit__(self, Output output not None, *settings, **named_settings):
-        self.output = output
+        self.output, self.device = output, -1
         pthread_mutex_init(&self._mutex, NULL)
 
     def feed(self, int64_t now_ns, bytes packet not None, uint32_t ticket=0, Source source=QUEUE):

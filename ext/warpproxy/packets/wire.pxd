@@ -42,7 +42,7 @@ cdef inline bint is_before(uint32_t one, uint32_t other) noexcept nogil:
 
 
 cdef inline uint32_t sum_words(const uint8_t *data, uint32_t size_bytes) noexcept nogil:
-    """For the Internet checksum. The size is even."""
+    """For the Internet checksum. An odd last byte is left out."""
     cdef uint32_t total = 0, word
     for word in range(size_bytes // 2):
         total += load16(data + 2 * word)

@@ -29,6 +29,8 @@ from warpproxy.capture.rules.text import (
 #: Both legs have the same addresses and ports, so the client's is tracked apart.
 CLIENT_ZONE = 9470
 WATCH_S = 10
+#: With a slot's number: where the packet path puts the TCP that it takes out of GTP-U.
+UNWRAPPING_DEVICE = "warpgtp"
 
 _DOUBT_S = 3
 _TCP_OR_ICMP = "meta l4proto { 6, 1, 58 }"
@@ -85,6 +87,7 @@ class GatewayRules(Rules):
             "gateway_forward",
             f'{SYN} iifname "{lan}" goto choose_routed',
             f'{SYN} oifname "{lan}" goto choose_routed',
+            f'{SYN} iifname "{UNWRAPPING_DEVICE}*" goto choose_routed',
             hook=f"filter hook forward priority {AFTER_FIREWALL}",
         )
 

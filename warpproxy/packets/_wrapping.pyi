@@ -1,0 +1,1 @@
+# Its functions are for other Cython modules alone: see _wrapping.pxd.

@@ -12,8 +12,7 @@ from types import SimpleNamespace
 
 from warpproxy.admin.component import AdminServer
 from warpproxy.config import Config
-from warpproxy.congestion import Limiter, PathSample, PathStatus, Verdict
-from warpproxy.congestion.status import BottleneckStatus
+from warpproxy.congestion import BottleneckStatus, Limiter, PathSample, PathStatus, Verdict
 from warpproxy.gain.component import Gain
 from warpproxy.gain.samples import Sample
 from warpproxy.relay import Limit, RelayStats

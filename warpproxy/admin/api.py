@@ -15,8 +15,7 @@ from warpproxy.admin.interfaces import is_own_address
 from warpproxy.admin.link import ProxyLink
 from warpproxy.admin.survey import Survey
 from warpproxy.config import Address
-from warpproxy.congestion import PathSample, PathStatus
-from warpproxy.congestion.status import BottleneckStatus
+from warpproxy.congestion import BottleneckStatus, PathSample, PathStatus
 from warpproxy.diagnosis.explanation import action, finding
 from warpproxy.diagnosis.paths import Diagnosis, RankedPath
 from warpproxy.diagnosis.site import bottleneck_finding

@@ -9,11 +9,10 @@ from ipaddress import ip_address
 
 from warpproxy.admin.interfaces import is_own_address
 from warpproxy.config import Config
-from warpproxy.congestion import PathStatus
-from warpproxy.congestion.status import BottleneckStatus
+from warpproxy.congestion import BottleneckStatus, PathStatus
 from warpproxy.diagnosis.lan import is_on_lan
 from warpproxy.diagnosis.paths import Ranking, rank
-from warpproxy.diagnosis.site import Trouble, Uplink, bottlenecks_of, find_trouble, find_uplink
+from warpproxy.diagnosis.site import Trouble, Uplink, find_trouble, find_uplink
 from warpproxy.runtime import Runtime
 
 # A survey is work under the GIL. Reuse keeps it to this share of a core, however many clients ask.
@@ -81,7 +80,7 @@ class Surveyor:
         congestion = runtime.congestion
         paths = congestion.paths()
         rate_bps = self._rate.look(paths, time.monotonic())
-        found = sorted(bottlenecks_of(congestion), key=lambda each: (-len(each.path_ids), each.id))
+        found = sorted(congestion.bottlenecks(), key=lambda each: (-len(each.path_ids), each.id))
         bottlenecks = {each.id: each for each in found}
         rivalled = {each.id for each in found if each.has_rivals}
         ranking = rank(paths, congestion.history, self._inside_test(runtime.config), rivalled)

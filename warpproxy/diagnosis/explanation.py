@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import assert_never
 
-from warpproxy.congestion import Limiter, PathStatus
-from warpproxy.congestion.status import BottleneckStatus
+from warpproxy.congestion import BottleneckStatus, Limiter, PathStatus
 from warpproxy.diagnosis.paths import NOTABLE_LOSS_RATIO, Diagnosis
 from warpproxy.diagnosis.units import duration, percent, rate
 

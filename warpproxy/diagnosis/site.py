@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 
-from warpproxy.congestion import CongestionControl, Verdict
-from warpproxy.congestion.status import BottleneckStatus
+from warpproxy.congestion import BottleneckStatus, Verdict
 from warpproxy.diagnosis.paths import NOTABLE_LOSS_RATIO, Diagnosis, RankedPath, Ranking
 from warpproxy.diagnosis.units import duration, percent, rate
 
@@ -41,12 +40,6 @@ class Trouble:
     summary: str
     peers: int = 0
     worst: RankedPath | None = None
-
-
-def bottlenecks_of(congestion: CongestionControl) -> list[BottleneckStatus]:
-    """None from a controller that models only paths."""
-    found: list[BottleneckStatus] = getattr(congestion, "bottlenecks", list)()
-    return found
 
 
 def bottleneck_finding(bottleneck: BottleneckStatus) -> str:

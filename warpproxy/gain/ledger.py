@@ -9,7 +9,6 @@ from typing import Any
 
 from warpproxy.config.gain import GainConfig
 from warpproxy.congestion import CongestionControl
-from warpproxy.diagnosis.site import bottlenecks_of
 from warpproxy.diagnosis.units import factor
 from warpproxy.errors import WarpproxyError
 from warpproxy.gain.history import DAY_S, DAYS, Breakdown, History
@@ -57,7 +56,7 @@ class Ledger:
         self._trials = Trials()
         self._peers = PeerWatch()
         self._uplink_was_full_at_s = self._looked_at_peers_s = 0.0
-        self._peers_rest, self._report_rest = _Rest(), _Rest()
+        self._peers_rest, self._report_rest, self._uplink_rest = _Rest(), _Rest(), _Rest()
         self._is_outdated = True
         self._day = 0
         #: The comparisons of all the history. Replaced whole, so any thread may read it.
@@ -79,8 +78,9 @@ class Ledger:
         self.bypassed = frozenset(self._trials.bypassed)
 
     def tick(self) -> None:
-        if self._meter:
-            self._note_uplink()
+        if self._meter and self._uplink_rest.is_over:
+            with self._uplink_rest:
+                self._note_uplink()
         self._update()
         if time.monotonic() - self._looked_at_peers_s >= _LOOK_AT_PEERS_EVERY_S:
             self._look_at_peers()
@@ -153,7 +153,7 @@ class Ledger:
             self._is_outdated, self._day = False, day
 
     def _note_uplink(self) -> None:
-        far = (each for each in bottlenecks_of(self._congestion) if each.state != "local")
+        far = (each for each in self._congestion.bottlenecks() if each.state != "local")
         if any(each.is_full or each.has_rivals for each in far):
             self._uplink_was_full_at_s = time.monotonic()
 

@@ -166,7 +166,9 @@ class PacketPath(Component):
             return Duty.OVERLOADED
         if runtime.config.observe_only:
             return Duty.OBSERVING
-        if self._is_leaving or runtime.shared_with_peer or runtime.why_not_ready():
+        # In a handover the old process works until it drains, and the new one only after that.
+        awaits_turn = runtime.shared_with_peer and self._duty is not Duty.ACTIVE
+        if self._is_leaving or awaits_turn or runtime.why_not_ready():
             return Duty.DRAINED
         return Duty.ACTIVE
 

@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 #: To the registered port, with version 1 and the type of a message that carries a user's packet.
 _G_PDU = "udp dport 2152 @th,64,16 & 0xf0ff == 0x30ff"
 _BEFORE_CONNTRACK = -310
+#: Reserved, and routed nowhere else. Each slot has a /16.
+_STAND_INS = IPv4Network("250.0.0.0/8")
 
 
 class GtpTransit(Service):
@@ -34,8 +36,7 @@ class GtpTransit(Service):
         self._table, self._lan, self._versions = table, lan, usable_versions()
         self._device = f"{UNWRAPPING_DEVICE}{table.slot}"
         self._mark = table.marks.of(Kind.WRAPPED)
-        # Reserved, and routed nowhere else.
-        self._stand_ins = IPv4Network(f"250.{table.slot}.0.0/16")
+        self._stand_ins = IPv4Network((_STAND_INS[table.slot << 16], 16))
         self._was_blocked = False
         with contextlib.ExitStack() as stack:
             with explaining(f"make the device {self._device}", "give the proxy /dev/net/tun"):
@@ -66,10 +67,16 @@ class GtpTransit(Service):
             (f'{_G_PDU} {way} "{self._lan}" goto gtp_take' for way in ("iifname", "oifname")),
             f"forward priority {AFTER_FIREWALL}",
         )
-        # These have been through NAT already, and conntrack would see a clash with their own flow.
+        marks = self._table.marks
+        # A leg that came with an upgrade has lost its device, and would take the default route.
+        orphan = (
+            f"ip saddr {_STAND_INS} ip daddr {_STAND_INS} {marks.is_own()} "
+            f'oif != lo oifname != "{UNWRAPPING_DEVICE}*"'
+        )
+        # Wrapped packets have been through NAT, and would clash with their own flow in conntrack.
         yield chain(
             "gtp_out",
-            [f'{self._table.marks.is_kind(Kind.WRAPPED)} oifname "{self._lan}" notrack'],
+            [f'{marks.is_kind(Kind.WRAPPED)} oifname "{self._lan}" notrack', f"{orphan} drop"],
             f"output priority {_BEFORE_CONNTRACK}",
         )
 

@@ -58,7 +58,7 @@ def wireguard(ends: Ends) -> None:
 
 
 def esp(ends: Ends) -> None:
-    """The kernel's own, with no replay window: the default of 32 drops what comes late."""
+    """The kernel's own, in tunnel mode."""
     ends.near.ip(f"address add {NEAR_INNER} dev lo")
     ends.far.ip(f"address add {FAR_INNER} dev lo")
     for host, inner, other in (ends.near, NEAR_INNER, FAR_INNER), (ends.far, FAR_INNER, NEAR_INNER):

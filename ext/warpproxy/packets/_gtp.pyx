@@ -466,7 +466,7 @@ cdef class Gtp(Stage):
         cdef Side *side
         cdef uint32_t index
         cdef int end
-        for index in range(MAX_CONNECTIONS):
+        for index in range(self._connections.capacity):
             connection = <Connection *>self._connections.at(index)
             if connection.entry.until_ns <= now_ns or connection.is_closed:
                 continue

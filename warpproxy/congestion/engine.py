@@ -228,18 +228,18 @@ class Engine:
     def _is_apart(self, flow: _Flow, report: Report, lost_packets: float) -> bool:
         """One address can hide several bottlenecks, as with NAT or ECMP."""
         path, model = flow.path, flow.path.bottleneck.model
-        if not (report.rtt_samples and flow.is_hungry) or path.bottleneck.reason is Reason.NEAR:
+        if not (report.rtt_samples and flow.is_hungry) or not path.bottleneck.is_settled():
             return False
         excess_s = report.rtt_min_us * 1e-6 - path.sample.delay_s - path.sample.offset_s
-        allowed_s = (
-            self._params.apart_targets * model.verdict.target_queue_s
-            + path.jitter.usual_s * path.sample.reordering
-        )
+        allowed_s = 2 * model.verdict.target_queue_s + path.jitter.usual_s * path.sample.reordering
         return flow.divergence.has_own_queue(
             excess_s, report.span_us * 1e-6, allowed_s, model.delay.round_s
-        ) or flow.divergence.has_own_loss(
-            lost_packets,
-            model.loss.ratio * report.delivered_bytes / path.sample.segment_bytes,
+        ) or (
+            not path.sample.reordering
+            and flow.divergence.has_own_loss(
+                lost_packets,
+                model.loss.ratio * report.delivered_bytes / path.sample.segment_bytes,
+            )
         )
 
     def _split_flow(self, flow: _Flow, now_s: float) -> None:

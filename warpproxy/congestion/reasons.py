@@ -34,5 +34,6 @@ class Reason(IntEnum):
     SPLIT = 17, "cruise", "these paths have a queue or losses that the others do not"
     LOSS_STAYS = 20, "drain", "the loss stays although we send less"
     NO_QUEUE = 21, "cruise", "the drain found no queue of ours, so there may be room"
+    FALSE_START = 22, "startup", "the delay that ended startup was no queue"
     OBSERVED_QUEUE = 18, "drain", "advice only: there is a queue"
     OBSERVED_CLEAR = 19, "cruise", "advice only: there is no queue"

@@ -20,23 +20,27 @@ from warpproxy.congestion.params import Params
 class DelayModel:
     params: Params
     level_s: float = 0
+    #: The level over the last lag or two.
+    usual_level_s: float = 0
     base_s: float = inf
     #: The lowest delay since the route last changed.
     lowest_s: float = inf
     queue_s: float = 0
+    #: The queue is deeper than any jitter, and has lasted longer.
     is_sure: bool = False
-    _sure_s: float = 0
-    #: The level over the last lag or two.
-    usual_level_s: float = 0
     #: How far jitter may have moved the level.
     error_s: float = 0
-    #: The RTT of the empty path, and with the queue.
+    #: The RTT of the empty path, with the queue, and with the wait for a report as well.
     base_rtt_s: float = 0
+    rtt_s: float = 0
     round_s: float = 0
+    #: Between samples, the level's window, and that window with a round.
     interval_s: float = 0
     window_s: float = 0
     lag_s: float = 0
     _busy_s: float = 0
+    _deep_s: float = 0
+    _last_delay_s: float = 0
     _error_jitters: float = 0
     _comparisons: float = 2
     _compared_s: float = 0
@@ -49,7 +53,8 @@ class DelayModel:
     _sorted_s: "array[float]" = field(default_factory=lambda: array("d"))
 
     def __post_init__(self) -> None:
-        self._error_jitters = self.params.level_error_jitters
+        self._error_jitters = self.params.error_jitters
+        self.interval_s = self.params.shortest_sample_s
 
     def update(self, sample: Sample, is_steady: bool, cushion_s: float) -> None:
         """While our rate `is_steady`, what moves the level is its error."""
@@ -57,43 +62,22 @@ class DelayModel:
         self.error_s = self._error_jitters * sample.jitter_s
         window_s = max(params.window_jitters * sample.jitter_s, params.window_errors * self.error_s)
         # Beside a deep cushion an error matters less than a delay.
-        window_s /= 1 + (cushion_s / params.longest_sample_s * 2) ** 2
-        self.window_s = max(window_s, 2 * self.interval_s)
-        self._slide(self.interval_s if sample.follows_gap else sample.span_s, sample.delay_s)
-        count = max(round(params.level_quantile * len(self._sorted_s)), 1)
-        # A delay beyond any jitter is a queue, and need not wait for the window to fill.
-        level_s = sum(self._sorted_s[:count]) / count
-        jitter_s = params.lift_jitters * sample.peak_jitter_s + params.shortest_sample_s
-        self.level_s = min(max(level_s, sample.delay_s - jitter_s), sample.delay_s + jitter_s)
-        self._sure_s = (
-            self._sure_s + sample.span_s
-            if (
-                min(self.level_s, sample.delay_s) - self.base_s
-                > sample.peak_jitter_s + self.base_rtt_s / 4
-            )
-            else 0
+        window_s /= 1 + (cushion_s / params.rough_s / 2) ** 2
+        self.window_s = max(window_s, 2 * self.interval_s, sample.report_s / 2)
+        self.level_s = self._find_level(sample)
+        is_deep = min(self.level_s, sample.delay_s) - self.base_s > (
+            sample.peak_jitter_s + params.congested_of_base * self.base_rtt_s
         )
-        self.is_sure = self._sure_s > sample.jitter_s
+        self._deep_s = self._deep_s + sample.span_s if is_deep else 0
+        self.is_sure = self._deep_s > sample.jitter_s and sample.is_timed
         self.lowest_s = min(self.lowest_s, sample.delay_s)
-        self.base_s = min(self.base_s, self.level_s + params.sure_errors * self.error_s)
-        self._learn_error(sample, is_steady)
+        # The lowest of very many levels lies far below their mean.
+        self.base_s = min(self.base_s, self.level_s + 2 * params.sure_errors * self.error_s)
         self.queue_s = self.level_s - self.base_s
-        # Where packets overtake each other, Linux times only the fastest.
-        self.base_rtt_s = max(
-            self.base_s + sample.offset_s + sample.reordering * sample.jitter_s / 2,
-            params.shortest_sample_s / params.samples_per_round,
-        )
-        self.interval_s = min(
-            max(self.base_rtt_s / params.samples_per_round, params.shortest_sample_s),
-            params.longest_sample_s,
-        )
-        self.round_s = (
-            self.base_rtt_s + max(self.queue_s, 0) + max(self.interval_s, sample.report_s)
-        )
-        self.lag_s = self.round_s + self.window_s
-        self.usual_level_s += (self.level_s - self.usual_level_s) * min(
-            sample.span_s / self.lag_s, 1
-        )
+        self._learn_error(sample, is_steady)
+        self._set_scales(sample)
+        part: float = min(sample.span_s / self.lag_s, 1)
+        self.usual_level_s += (self.level_s - self.usual_level_s) * part
 
     def rebase(self, level_s: float, *, rerouted: bool) -> None:
         """This is the level of the empty path."""
@@ -102,23 +86,55 @@ class DelayModel:
         if rerouted:
             self.lowest_s = level_s
 
+    def may_be_lift(self, level_s: float, sample: Sample) -> bool:
+        """Packets that wait for each other lift the level. Those that overtake do not."""
+        params = self.params
+        jitter_s = min(sample.peak_jitter_s, 2 * (sample.jitter_s - params.shortest_sample_s))
+        lift_s = params.room_jitters * jitter_s / (1 + 2 * sample.reordering)
+        return level_s < self.lowest_s + lift_s
+
     def watch(self, sample: Sample) -> None:
         """Follow the base upward while no drain can: we only observe, or have little to send."""
+        params = self.params
         self._quietest_s = min(self._quietest_s, self.level_s)
         self._loudest_s = max(self._loudest_s, self.level_s)
-        lift_s = self.params.lift_jitters * sample.peak_jitter_s
-        is_lifted = self._quietest_s < self.lowest_s + lift_s
-        if self._busy_s - self._watched_s < (
-            self.lag_s if is_lifted else self.params.jitter_memory_s
-        ):
+        is_lifted = self._quietest_s < self.lowest_s + params.beyond_jitters * sample.peak_jitter_s
+        if self._busy_s - self._watched_s < (self.lag_s if is_lifted else params.jitter_memory_s):
             return
         # A queue of other traffic's does not stand still.
-        is_flat = self._loudest_s - self._quietest_s < self.error_s + self.interval_s / 8
+        is_still = self._loudest_s - self._quietest_s < self.still_s()
         if is_lifted and sample.jitter_s > self.interval_s / 2:
             self.rebase(max(self._quietest_s, self.base_s), rerouted=False)
-        elif is_flat and not sample.hungry_flows and not is_lifted:
+        elif is_still and not sample.hungry_flows and not is_lifted:
             self.rebase(self._quietest_s, rerouted=True)
         self._watched_s, self._quietest_s, self._loudest_s = self._busy_s, inf, -inf
+
+    def still_s(self) -> float:
+        """A level that stays within this range has not moved."""
+        return 2 * self.error_s + self.params.still_of_round * self.round_s
+
+    def _find_level(self, sample: Sample) -> float:
+        params = self.params
+        self._slide(self.interval_s if sample.follows_gap else sample.span_s, sample.delay_s)
+        count = max(round(params.level_quantile * len(self._sorted_s)), 1)
+        level_s: float = sum(self._sorted_s[:count]) / count
+        # A move beyond any jitter need not wait for the window. A rise takes two samples, since
+        # one may be a delayed ACK.
+        jitter_s: float = params.beyond_jitters * sample.peak_jitter_s + params.shortest_sample_s
+        newest_s: float = min(sample.delay_s, self._last_delay_s)
+        self._last_delay_s = sample.delay_s
+        return min(max(level_s, newest_s - jitter_s), sample.delay_s + jitter_s)
+
+    def _set_scales(self, sample: Sample) -> None:
+        params = self.params
+        # Where packets overtake each other, Linux times only the fastest.
+        rtt_s: float = self.base_s + sample.offset_s + sample.reordering * sample.jitter_s / 2
+        self.base_rtt_s = max(rtt_s, params.shortest_sample_s / params.samples_per_round)
+        interval_s: float = max(rtt_s / params.samples_per_round, params.shortest_sample_s)
+        self.interval_s = min(interval_s, params.longest_sample_s)
+        self.rtt_s = self.base_rtt_s + max(self.queue_s, 0)
+        self.round_s = self.rtt_s + max(self.interval_s, sample.report_s)
+        self.lag_s = self.round_s + self.window_s
 
     def _learn_error(self, sample: Sample, is_steady: bool) -> None:
         if not is_steady:
@@ -127,8 +143,8 @@ class DelayModel:
             if self._compared_level_s < inf and sample.jitter_s:
                 # The mean difference of two levels is about the error of one.
                 moved = abs(self.level_s - self._compared_level_s) / sample.jitter_s
-                self._comparisons = min(self._comparisons + 1, 16)
-                moved = min(moved, 2 * self.params.level_error_jitters)
+                self._comparisons = min(self._comparisons + 1, self.params.loss_rounds)
+                moved = min(moved, 2 * self.params.error_jitters)
                 self._error_jitters += (moved - self._error_jitters) / self._comparisons
             self._compared_s, self._compared_level_s = self._busy_s, self.level_s
 

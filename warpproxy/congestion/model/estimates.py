@@ -1,4 +1,4 @@
-"""All that is known of one bottleneck. The only place where one model's figure meets another."""
+"""All that is known of one bottleneck. The models read each other only as this passes them on."""
 
 from dataclasses import dataclass
 from math import ceil, log2
@@ -6,6 +6,7 @@ from math import ceil, log2
 import cython
 
 from warpproxy.congestion.model.capacity import CapacityModel
+from warpproxy.congestion.model.cushion import CushionModel
 from warpproxy.congestion.model.delay import DelayModel
 from warpproxy.congestion.model.loss import LossModel
 from warpproxy.congestion.model.sampler import Sample
@@ -21,6 +22,7 @@ class Estimates:
     delay: DelayModel
     loss: LossModel
     capacity: CapacityModel
+    cushion: CushionModel
     verdict: Judge
     #: This is the first sample after an instant at which every proxy drains.
     is_drain_due: bool = False
@@ -34,22 +36,16 @@ class Estimates:
         is_steady: bool,
     ) -> None:
         delay, loss, capacity, verdict = self.delay, self.loss, self.capacity, self.verdict
-        self.sample = sample
+        self.sample, cushion = sample, self.cushion
         if not capacity.rate:
             first_rtt_s = max(sample.delay_s + sample.offset_s, self.params.shortest_sample_s)
             capacity.restore(sample.segment_bytes / first_rtt_s)
-        delay.update(sample, is_steady, verdict.cushion_s)
-        loss.update(sample, delay.round_s + sample.jitter_s, window_bytes)
-        verdict.update(sample, delay, loss.excess, capacity.rate, capacity.swing)
-        capacity.update(
-            sample,
-            delay,
-            ordered_rate,
-            min(loss.ratio, loss.background),
-            verdict.is_full,
-            verdict.queue_s < 2 * verdict.target_queue_s
-            and verdict.excess_loss < 2 * verdict.target_loss,
-        )
+        delay.update(sample, is_steady, cushion.size_s)
+        loss.update(sample, delay.rtt_s + delay.interval_s + sample.jitter_s, window_bytes)
+        cushion.update(sample, delay, is_steady, loss.excess > verdict.target_loss)
+        verdict.update(sample, delay, loss.excess, capacity.rate, cushion.size_s)
+        background = min(loss.ratio, loss.background)
+        capacity.update(sample, delay, ordered_rate, background, verdict.is_full)
         self.is_drain_due = self._is_drain_due(sample.now_s + wall_offset_s)
 
     def _is_drain_due(self, wall_s: float) -> bool:
@@ -66,7 +62,7 @@ class Estimates:
         params, delay = self.params, self.delay
         return (
             delay.base_s
-            + params.room_rounds * delay.base_rtt_s
+            + params.congested_of_base * delay.base_rtt_s
             + params.room_jitters * self.sample.peak_jitter_s
             + params.shortest_sample_s
             + 2 * self.verdict.target_queue_s

@@ -24,6 +24,10 @@ class JitterModel:
     _stretch_s: float = 0
     _stretches: float = 0
 
+    def skip(self) -> None:
+        """The delay has moved unseen."""
+        self._last_highest_s = 0
+
     def update(
         self, span_s: float, slack_s: float, lowest_s: float, highest_s: float, last_s: float
     ) -> None:
@@ -31,7 +35,7 @@ class JitterModel:
         params = self.params
         fall_s = max(max(self._last_highest_s - lowest_s, highest_s - last_s) - slack_s, 0)
         # A longer stall is an outage, and a window for it would be bloat.
-        fall_s = min(fall_s, params.swing_s)
+        fall_s = min(fall_s, params.fade_s)
         self._last_highest_s = highest_s
         self.peak_s = max(fall_s, self.peak_s * exp(-span_s / params.jitter_memory_s))
         self._stretch_peak_s = max(self._stretch_peak_s, fall_s)

@@ -18,6 +18,8 @@ from warpproxy.congestion.params import Params
 class LossModel:
     params: Params
     ratio: float = 0
+    #: The link's own loss as drains have shown it, and with what we assume until they have.
+    acquitted: float = 0
     background: float = 0
     #: The ratio above the background, with ECN marks, less what chance and reordering explain.
     excess: float = 0
@@ -27,6 +29,7 @@ class LossModel:
     _ratio: float = 0
     _duplicated: float = 0
     _marked: float = 0
+    _run: float = 1
     _calm_from_s: float = 0
     _calm_until_s: float = 0
     _calm_packets: float = 0
@@ -38,7 +41,10 @@ class LossModel:
         params = self.params
         if sample.follows_gap and not sample.follows_pause:
             # An outage loses what was in flight, which says nothing about the rate.
-            self._outage_bytes, self._outage_until_s = window_bytes, sample.now_s + 3 * round_s
+            self._outage_bytes, self._outage_until_s = (
+                window_bytes,
+                sample.now_s + params.patience_lags * round_s,
+            )
         self.lost_bytes = sample.lost_bytes
         if sample.now_s < self._outage_until_s and sample.lost_bytes > 0:
             self.lost_bytes = max(sample.lost_bytes - self._outage_bytes, 0)
@@ -46,42 +52,53 @@ class LossModel:
         lost = self.lost_bytes / sample.segment_bytes
         packets = sample.delivered_bytes / sample.segment_bytes + max(lost, 0)
 
-        # A ratio is known as well as its count of losses, so a high one needs fewer packets.
-        evidence = packets * max(self.ratio, 2 * params.target_loss)
-        part = 1 - exp(-min(sample.span_s / round_s, evidence / params.ratio_losses))
         if packets:
-            self._ratio += (max(lost / packets, -1) - self._ratio) * part
-            sent_bytes = packets * sample.segment_bytes
-            self._marked += (min(sample.marked_bytes / sent_bytes, 1) - self._marked) * part
-            self._duplicated += (sample.duplicate_bytes / sent_bytes - self._duplicated) * part
-            self._packets += packets - self._packets * part
-        if self._calm_from_s < sample.sent_at_s < self._calm_until_s:
-            # Needless repairs come in bursts, and their duplicates may return after the drain.
-            trust = 1 / (
-                1
-                + max(self._duplicated, self._ratio * sample.reordering / 4)
-                / params.assumed_background
-            )
-            evidence = trust * packets * max(self.background, params.assumed_background)
-            kept = exp(-evidence / params.background_losses)
-            self._calm_packets = self._calm_packets * kept + trust * packets
-            self._calm_lost_packets = self._calm_lost_packets * kept + trust * lost
-
-        # The assumption is worth one loss, and fades as if that had never happened.
-        assumed = 1 / (1 + self._calm_packets * params.assumed_background)
-        measured = max(self._calm_lost_packets, 0) / max(self._calm_packets, 1)
-        self.background = min(
-            assumed * params.assumed_background + (1 - assumed) * measured, sample.max_loss
-        )
-        self.ratio = max(self._ratio, 0)
+            self._measure_ratio(sample, round_s, packets, lost)
+        self._measure_background(sample, packets, lost)
+        # Chance moves both ratios, and further where losses come in runs. What drains have shown
+        # gets two standard errors, and what we only assume gets one.
+        variance = self._run * (self.background + 3 * self.acquitted) / max(self._packets, 1)
+        variance += self.acquitted / (self._calm_packets + params.background_losses)
         # A packet that was only overtaken counts as lost until its duplicate is reported.
-        doubt = sqrt(self.background / max(self._packets, 1)) + self._duplicated / 2
+        doubt = sqrt(variance) + self._duplicated / 2
         self.excess = max(self.ratio - self.background - doubt, 0)
         self.excess += params.mark_weight * self._marked
 
+    def _measure_ratio(self, sample: Sample, round_s: float, packets: float, lost: float) -> None:
+        params = self.params
+        # A ratio is known as well as its count of losses, so a high one needs fewer packets.
+        evidence = packets * max(self.ratio, 2 * params.target_loss)
+        part = 1 - exp(-min(sample.span_s / round_s, evidence / params.ratio_losses))
+        sent_bytes = packets * sample.segment_bytes
+        self._ratio += (max(lost / packets, -1) - self._ratio) * part
+        self._marked += (min(sample.marked_bytes / sent_bytes, 1) - self._marked) * part
+        self._duplicated += (sample.duplicate_bytes / sent_bytes - self._duplicated) * part
+        self._packets += packets - self._packets * part
+        self.ratio = max(self._ratio, 0)
+        if lost > 0:
+            self._run += (min(lost, params.loss_rounds) - self._run) / params.loss_rounds
+
+    def _measure_background(self, sample: Sample, packets: float, lost: float) -> None:
+        params = self.params
+        kept = exp(-sample.span_s / params.memory_s)
+        trust: float = 0
+        if self._calm_from_s < sample.sent_at_s < self._calm_until_s:
+            # Needless repairs come in bursts, and their duplicates may return after the drain.
+            needless = max(self._duplicated, self.ratio * sample.reordering / 4)
+            trust = 1 / (1 + needless / params.tolerated_loss)
+            evidence = trust * packets * max(self.background, 2 * params.assumed_background)
+            kept *= exp(-evidence / params.background_losses)
+        self._calm_packets = self._calm_packets * kept + trust * packets
+        self._calm_lost_packets = self._calm_lost_packets * kept + trust * lost
+        measured = max(self._calm_lost_packets, 0) / (self._calm_packets + params.background_losses)
+        self.acquitted = min(measured, sample.max_loss)
+        # The assumption fades as the calm packets outnumber those that it would lose one of.
+        assumed = params.assumed_background / (1 + self._calm_packets * params.assumed_background)
+        self.background = min(self.acquitted + assumed, sample.max_loss)
+
     def forget(self) -> None:
         """The losses so far have been answered."""
-        self._ratio = self.background
+        self._ratio = self.ratio = self.background
         self._marked = self.excess = 0
 
     def acquit(self, from_s: float, until_s: float) -> None:

@@ -14,7 +14,7 @@ class Sample:
 
     now_s: float = 0
     span_s: float = 0
-    #: How long a flow waits between reports.
+    #: How long a flow takes to report and to hear new orders: a slow one waits for its next ACK.
     report_s: float = 0
     #: When the newest packet that was timed had been sent, and how long after the last sample's.
     sent_at_s: float = 0
@@ -24,6 +24,8 @@ class Sample:
     offset_s: float = 0
     jitter_s: float = 0
     peak_jitter_s: float = 0
+    #: False if only repairs came back. They cannot be timed, so the delay is a guess.
+    is_timed: bool = False
     #: 1 if the paths reorder packets, and 0 if not.
     reordering: float = 0
     sent_bytes: float = 0
@@ -84,6 +86,7 @@ class Sampler:
         sample.jitter_s += (path.jitter_s - sample.jitter_s) * part
         sample.peak_jitter_s += (path.peak_jitter_s - sample.peak_jitter_s) * part
         sample.reordering += (path.reordering - sample.reordering) * part
+        sample.is_timed = sample.is_timed or path.is_timed
         sample.max_loss += (path.max_loss - sample.max_loss) * part
         sample.segment_bytes += (path.segment_bytes - sample.segment_bytes) * part
 
@@ -94,7 +97,7 @@ class Sampler:
         sample, last = self._open, self.sample
         if hungry_flows:
             self._hungry_at_s = now_s
-        if not self._weight or (now_s - last.now_s < interval_s and last.delivered_bytes):
+        if not self._weight or now_s - last.now_s < interval_s:
             return False
         sample.now_s = now_s
         sample.span_s = now_s - last.now_s
@@ -103,8 +106,8 @@ class Sampler:
         sample.is_fed = self._hungry_at_s >= sample.sent_at_s
         # Flows send in pairs, and those of a slow link may all do so at once.
         pairs_s = 2 * max(hungry_flows, 1) * sample.segment_bytes / rate
-        sample.report_s = report_s
-        gap_s = self.params.gap_samples * max(report_s, pairs_s) + sample.peak_jitter_s
+        sample.report_s = max(report_s, pairs_s)
+        gap_s = self.params.gap_reports * sample.report_s + sample.peak_jitter_s
         sample.follows_gap = min(self._silence_s, sample.sent_span_s) > gap_s
         sample.follows_pause = sample.follows_gap and not last.hungry_flows
         self.sample, self._open = sample, Sample()

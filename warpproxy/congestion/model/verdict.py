@@ -1,7 +1,7 @@
 """Congestion or jitter? The modes act on this, and the operator sees it."""
 
 from dataclasses import dataclass
-from math import exp, sqrt
+from math import exp, hypot, sqrt
 
 import cython
 
@@ -21,64 +21,81 @@ class Judge:
     forced: Verdict | None = None
     queue_s: float = 0
     excess_loss: float = 0
+    is_congested: bool = False
+    is_jittery: bool = False
+    confidence: float = 0
     #: The contract. Both fall as the rate rises, so senders that see the same link agree on shares.
     target_queue_s: float = 0
     target_loss: float = 0
-    is_congested: bool = False
-    is_jittery: bool = False
+    #: The capacity comes and goes, so the target is the cushion that this calls for.
+    is_fading: bool = False
+    #: A queue under this may be none.
+    empty_s: float = 0
+    #: We cause loss now. Or did so lately with no deep queue, as at a policer or a small buffer.
+    is_lossy: bool = False
+    is_shallow: bool = False
     #: We keep some queue or cause some loss, so the link has no more to give.
     is_full: bool = False
-    confidence: float = 0
-    cushion_s: float = 0
-    _ceiling_s: float = 1
+    _shallow_until_s: float = 0
 
     def update(
-        self, sample: Sample, delay: DelayModel, excess_loss: float, rate: float, swing: float
+        self, sample: Sample, delay: DelayModel, excess_loss: float, rate: float, cushion_s: float
     ) -> None:
-        params = self.params
         self.queue_s, self.excess_loss = delay.queue_s, excess_loss
         if self.forced is Verdict.JITTER:
             self.queue_s = self.excess_loss = 0
         elif self.forced is Verdict.CONGESTION:
             self.queue_s = sample.delay_s + sample.jitter_s - delay.lowest_s
-        slowness = sqrt(params.reference_rate / rate)
-        packets_s = params.target_packets * sample.segment_bytes / rate
-        contract_s = max(params.target_queue_s * slowness, packets_s)
-        self._ceiling_s = min(
-            self._ceiling_s * exp(sample.span_s / params.jitter_memory_s), params.most_cushion_s
-        )
-        if excess_loss > self.target_loss and self.queue_s > delay.interval_s:
-            self._ceiling_s = min(
-                self._ceiling_s,
-                max(
-                    params.ceiling * self.queue_s,
-                    self._ceiling_s * exp(-sample.span_s / delay.round_s),
-                ),
-            )
-        # Other senders also take capacity away, but smoothly. A cushion against them feeds itself.
-        roughness = min(sample.peak_jitter_s / params.longest_sample_s * 2, 1) ** 2
-        self.cushion_s = cushion_s = min(
-            params.cushion_s * max(swing - params.fade_floor, 0) * roughness, self._ceiling_s
-        )
-        self.target_queue_s = max(
-            sqrt(contract_s**2 + (params.target_errors * delay.error_s) ** 2), cushion_s
-        )
-        self.target_loss = min(params.target_loss * sqrt(slowness), params.most_target_loss)
-
-        congested_above_s = max(
-            params.congested_of_base * delay.base_rtt_s, params.shortest_sample_s / 2
-        )
-        self.is_congested = self.queue_s > congested_above_s
-        self.is_jittery = self.forced is not Verdict.CONGESTION and (
-            sample.jitter_s
-            > params.jittery_of_base * delay.base_rtt_s + params.shortest_sample_s + packets_s
-        )
-        self.is_full = (
-            self.queue_s > params.empty_of_target * self.target_queue_s
-            or self.excess_loss > params.empty_of_target * self.target_loss
-        )
-        distance = abs(self.queue_s - congested_above_s) / (delay.error_s + congested_above_s / 4)
-        self.confidence = 1 - exp(-distance) / 2
+        packet_s: float = sample.segment_bytes / rate
+        self._set_targets(sample, delay, rate, cushion_s)
+        self._judge_loss(sample, delay, packet_s)
+        self._judge_delay(sample, delay, packet_s)
+        self.is_full = self.queue_s > self.empty_s or self.is_lossy or self.is_shallow
 
     def kind(self) -> Verdict:
         return _KINDS[self.is_jittery + 2 * self.is_congested]
+
+    def forget_loss(self) -> None:
+        self._shallow_until_s = 0
+
+    def _set_targets(
+        self, sample: Sample, delay: DelayModel, rate: float, cushion_s: float
+    ) -> None:
+        params = self.params
+        packet_s: float = sample.segment_bytes / rate
+        slowness: float = sqrt(params.reference_rate / rate)
+        contract_s: float = max(params.target_queue_s * slowness, params.target_packets * packet_s)
+        visible_s: float = hypot(contract_s, params.sure_errors * delay.error_s)
+        self.target_queue_s = max(visible_s, cushion_s)
+        self.is_fading = cushion_s > visible_s
+        # A sixth of what Reno's flows would lose with windows as small as ours.
+        packets: float = 2 * delay.base_rtt_s / packet_s / max(sample.hungry_flows, 1)
+        self.target_loss = max(
+            min(params.target_loss * sqrt(slowness), 2 * params.target_loss),
+            min(1 / (packets * packets), params.most_target_loss),
+        )
+        self.empty_s = params.empty_of_target * self.target_queue_s
+
+    def _judge_loss(self, sample: Sample, delay: DelayModel, packet_s: float) -> None:
+        params = self.params
+        self.is_lossy = self.excess_loss > params.empty_of_target * self.target_loss
+        if self.is_lossy:
+            # Until a loss would surely have come again. Behind a deep queue, that is the guide.
+            memory_s: float = max(
+                params.loss_rounds * (delay.rtt_s + delay.interval_s), packet_s / self.target_loss
+            )
+            self._shallow_until_s = 0 if delay.is_sure else sample.now_s + memory_s
+        self.is_shallow = sample.now_s < self._shallow_until_s
+
+    def _judge_delay(self, sample: Sample, delay: DelayModel, packet_s: float) -> None:
+        params = self.params
+        limit_s: float = params.congested_of_base * delay.base_rtt_s
+        limit_s = max(limit_s, params.shortest_sample_s / 2)
+        self.is_congested = self.queue_s > limit_s
+        bursts_s: float = params.shortest_sample_s + params.target_packets * packet_s
+        self.is_jittery = self.forced is not Verdict.CONGESTION and (
+            sample.jitter_s > params.jittery_of_base * delay.base_rtt_s + bursts_s
+        )
+        # The queue is known to within the level's error, and moves on during an interval.
+        distance: float = abs(self.queue_s - limit_s) / (delay.error_s + delay.interval_s / 2)
+        self.confidence = 1 - exp(-distance) / 2

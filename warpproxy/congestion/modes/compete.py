@@ -1,83 +1,108 @@
-"""Beside traffic that keeps the queue full, the delay says nothing: run CUBIC for each flow."""
+"""Beside traffic that keeps the queue full, the delay says nothing: run CUBIC for each flow.
+
+Loss-based rivals overflow the buffer by a packet or two, and back off. A rival such as BBR
+overflows it in bursts and carries on, so giving way to those would never end. Beside it the window
+is steered to the loss that we tolerate.
+"""
 
 from dataclasses import dataclass
 from math import cbrt, inf
 
 from warpproxy.congestion.modes.mode import Mode
+from warpproxy.congestion.params import BACKOFF, CUBIC_C, INITIAL_PACKETS
 from warpproxy.congestion.reasons import Reason
 
 
 @dataclass(slots=True, eq=False)
 class Compete(Mode):
-    #: One flow's window, that at its last loss, and what Reno's would be.
+    #: One flow's window, that after and before its last loss, and what Reno's would be.
     _packets: float = 0
+    _start_packets: float = 0
     _peak_packets: float = 0
     _reno_packets: float = 0
     _epoch_s: float = 0
+    #: One flow's losses since the last were answered, and when the first of them came.
     _losses: float = 0
-    _loss_ratio: float = 0
-    _lost_at_s: float = 0
-    _heedless_until_s: float = 0
+    _lost_at_s: float = inf
+    _burst_at_s: float = -inf
+    _heedless_at_s: float = -inf
+    _mean_loss: float = 0
+    _entered_s: float = 0
     _seen_at_s: float = -inf
 
     def enter(self, reason: Reason) -> None:
         model = self.model
-        sample, capacity = model.sample, model.capacity
-        if sample.now_s - self._seen_at_s > 2 * model.params.drain_every_s + model.delay.lag_s:
-            # Until now we have given way. Start as if the first loss had just come.
-            rate = max(capacity.rate, model.params.backoff * capacity.best_rate) / max(
-                sample.hungry_flows, 1
-            )
-            self._packets = rate * model.delay.round_s / sample.segment_bytes
-            self._peak_packets = self._reno_packets = self._packets
-            self._epoch_s, self._losses = sample.now_s, 0
+        sample = model.sample
+        if sample.now_s - self._seen_at_s > model.params.drain_every_s + model.delay.lag_s:
+            # Until now we have given way. Start where a loss-based sender would be by now.
+            flow_rate = model.capacity.best_rate / max(sample.hungry_flows, 1)
+            self._restart(flow_rate * self._rtt_s() / sample.segment_bytes)
+        self._entered_s, self._losses, self._lost_at_s = sample.now_s, 0, inf
 
     def on_sample(self) -> Reason | None:
         model = self.model
         params, sample, delay = model.params, model.sample, model.delay
         self._seen_at_s = sample.now_s
-        if model.is_drain_due:
+        # Every second drain is enough, since a rival takes each one for room.
+        if model.is_drain_due and sample.now_s - self._entered_s > params.drain_every_s:
             return Reason.SCHEDULED
         flows = max(sample.hungry_flows, 1)
-        signal_bytes = model.loss.lost_bytes + sample.marked_bytes
-        signal_bytes -= 2 * model.loss.background * sample.delivered_bytes
-        self._losses = max(self._losses + signal_bytes / sample.segment_bytes / flows, 0)
         rounds = min(sample.span_s / delay.round_s, 1)
-        refill_s = params.refill_rounds * delay.round_s
-        self._loss_ratio += (model.loss.excess - self._loss_ratio) * rounds / params.refill_rounds
-        if sample.sent_at_s < self._epoch_s + delay.round_s / 2:
-            self._losses = 0
-        elif sample.now_s < self._heedless_until_s and sample.now_s - self._lost_at_s < refill_s:
-            if self._losses > 1 / 2:
-                self._losses, self._lost_at_s = 0, sample.now_s
-            self._packets *= (
-                1
-                + rounds
-                * max(params.tolerated_loss - self._loss_ratio, -params.max_loss)
-                * params.tolerated_gain
-            )
-            self._peak_packets = self._reno_packets = self._packets
-        elif self._losses > 1 / 2:
-            self._lost_at_s = sample.now_s
-            if sample.now_s - self._epoch_s < refill_s and self._loss_ratio > params.heedless_loss:
-                # The rivals took what we gave up at once, so they do not heed loss.
-                self._heedless_until_s = sample.now_s + params.jitter_memory_s
-                self._packets = self._peak_packets
-            else:
-                self._peak_packets, self._epoch_s = self._packets, sample.now_s
-                self._packets = self._reno_packets = params.backoff * self._packets
+        self._mean_loss += (model.loss.excess - self._mean_loss) * rounds / params.loss_rounds
+        self._answer_losses(flows)
+        room = max(params.tolerated_loss - self._mean_loss, -params.max_loss)
+        if room < 0 or sample.now_s - self._heedless_at_s < 2 * params.loss_rounds * delay.round_s:
+            self._restart(self._packets * (1 + rounds * room))
         elif sample.is_fed:
             self._grow(sample.now_s - self._epoch_s, rounds)
-        round_s = delay.round_s - delay.interval_s + sample.jitter_s
-        self.rate = params.growth * flows * self._packets * sample.segment_bytes / round_s
-        self.flight_s = round_s / params.growth - sample.offset_s
+        # The window leads, and the pace only spreads it.
+        rtt_s = self._rtt_s()
+        self.rate = params.growth * flows * self._packets * sample.segment_bytes / rtt_s
+        self.flight_s = rtt_s / params.growth - sample.offset_s
         return None
+
+    def _rtt_s(self) -> float:
+        return self.model.delay.rtt_s + self.model.sample.jitter_s
+
+    def _answer_losses(self, flows: int) -> None:
+        """A round after the first, when their number is known."""
+        model = self.model
+        params, sample, round_s = model.params, model.sample, model.delay.round_s
+        signal_bytes = model.loss.lost_bytes + sample.marked_bytes * params.mark_weight
+        signal_bytes -= 2 * model.loss.acquitted * sample.delivered_bytes
+        self._losses = max(self._losses + signal_bytes / sample.segment_bytes / flows, 0)
+        if self._losses < 1 / 2:
+            self._lost_at_s = inf
+            return
+        self._lost_at_s = min(self._lost_at_s, sample.now_s)
+        if sample.now_s - self._lost_at_s < round_s:
+            return
+        is_burst = self._losses > max(
+            2 * params.tolerated_loss * self._packets, INITIAL_PACKETS / 2
+        )
+        if is_burst and sample.now_s - self._burst_at_s < 2 * params.loss_rounds * round_s:
+            self._heedless_at_s = sample.now_s
+        elif self._lost_at_s - self._epoch_s > round_s:
+            self._back_off(self._packets)
+        if is_burst:
+            self._burst_at_s = sample.now_s
+        self._losses, self._lost_at_s = 0, inf
+
+    def _back_off(self, peak_packets: float) -> None:
+        # A window that is losing ground aims lower, which lets newcomers in: RFC 9438, 4.7.
+        aim = (1 + BACKOFF) / 2 if peak_packets < self._peak_packets else 1
+        self._restart(BACKOFF * peak_packets)
+        self._peak_packets = aim * peak_packets
+
+    def _restart(self, packets: float) -> None:
+        self._packets = self._peak_packets = self._reno_packets = packets
+        self._start_packets, self._epoch_s = packets, self.model.sample.now_s
 
     def _grow(self, age_s: float, rounds: float) -> None:
         """RFC 9438, sections 4.2 and 4.3."""
         params = self.model.params
-        plateau_s = cbrt(self._peak_packets * (1 - params.backoff) / params.cubic_c)
-        cubic_packets = self._peak_packets + params.cubic_c * (age_s - plateau_s) ** 3
-        self._reno_packets += 3 * (1 - params.backoff) / (1 + params.backoff) * rounds
+        plateau_s = cbrt((self._peak_packets - self._start_packets) / CUBIC_C)
+        cubic_packets = self._peak_packets + CUBIC_C * (age_s - plateau_s) ** 3
+        self._reno_packets += 3 * (1 - BACKOFF) / (1 + BACKOFF) * rounds
         target_packets = min(max(cubic_packets, self._reno_packets), params.growth * self._packets)
         self._packets += max(target_packets - self._packets, 0) * rounds

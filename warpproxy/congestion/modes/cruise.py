@@ -2,75 +2,98 @@
 
     rate = capacity x (1 + (target queue - queue) / response time - excess loss)
 
-Where packets are lost before that queue can stand, the first correction is held to twice the
+Where packets are lost before that queue can stand, the first correction is twice the
 target loss. The capacity is what gets through, so the loss settles at the target.
 """
 
 from dataclasses import dataclass
-from math import inf
 
 from warpproxy.congestion.modes.mode import Mode
+from warpproxy.congestion.params import BACKOFF
 from warpproxy.congestion.reasons import Reason
 
 
 @dataclass(slots=True, eq=False)
 class Cruise(Mode):
-    _room: float = 0
-    _caution: float = 1
+    #: Lags with no queue at all, and how many call for a probe.
+    _room_lags: float = 0
+    _needed_lags: float = 0
     _probed_rate: float = 0
-    _lost_at_s: float = -inf
+    #: The queue's highest since it last fell, and when the queue and the loss were last in hand.
     _high_queue_s: float = 0
-    _high_at_s: float = 0
-    _low_loss_at_s: float = 0
+    _queue_fell_s: float = 0
+    _loss_fell_s: float = 0
 
     def enter(self, reason: Reason) -> None:
-        self._high_at_s = self._low_loss_at_s = self.model.sample.now_s
+        model = self.model
+        params, rate = model.params, model.capacity.rate
+        self._queue_fell_s = self._loss_fell_s = model.sample.now_s
         self._high_queue_s = 0
-        params, rate = self.model.params, self.model.capacity.rate
-        if reason in (Reason.QUEUED, Reason.LOST):
-            # A probe that found no room makes the next one wait twice as long.
-            in_vain = rate < self._probed_rate * (1 + 2 * params.first_excess)
-            self._room, self._caution = 0, min(2 * self._caution, 4) if in_vain else 1
-        elif reason is Reason.NO_QUEUE:
-            self._room += params.room_lags
-        if rate < params.backoff * self._probed_rate:
-            self._caution = 1
+        if min(rate, self._probed_rate) <= BACKOFF * max(rate, self._probed_rate) or (
+            reason in (Reason.QUEUED, Reason.LOST) and rate * params.hold_gain > self._probed_rate
+        ):
+            self._needed_lags = params.room_lags
+        elif reason in (Reason.QUEUED, Reason.LOST):
+            # The probe found no room, so the next one can wait.
+            self._needed_lags = min(2 * self._needed_lags, 4 * params.room_lags)
+        if reason is Reason.NO_QUEUE:
+            self._room_lags += params.room_lags
+        elif reason is Reason.EMPTIED:
+            # The queue takes a while to return.
+            self._room_lags = -params.room_lags
 
     def on_sample(self) -> Reason | None:
         model = self.model
         params, sample, verdict = model.params, model.sample, model.verdict
-        now_s, lag_s = sample.now_s, model.delay.lag_s
-        patience_s = params.probe_after_lags * lag_s
-        if verdict.excess_loss > params.empty_of_target * verdict.target_loss:
-            # Where a queue comes first, the queue is the better guide.
-            self._lost_at_s = -inf if model.delay.is_sure else now_s
-        is_lossy = now_s - self._lost_at_s < params.loss_lags * model.delay.round_s
-        # In lags with no queue at all. Half the target queue adds nothing.
-        self._room += (1 - 2 * verdict.queue_s / verdict.target_queue_s) * sample.span_s / lag_s
-        if is_lossy or self._room < 0 or not sample.is_fed:
-            self._room = 0
-        if verdict.queue_s < max(2 * verdict.target_queue_s, params.backoff * self._high_queue_s):
-            self._high_at_s, self._high_queue_s = now_s, verdict.queue_s
-        self._high_queue_s = max(self._high_queue_s, verdict.queue_s)
-
-        if model.is_drain_due and sample.is_fed:
+        if not sample.is_fed:
+            self._queue_fell_s = self._loss_fell_s = sample.now_s
+        elif model.is_drain_due:
             return Reason.SCHEDULED
-        if now_s - self._high_at_s > patience_s and sample.is_fed:
-            return Reason.QUEUE_STAYS
-        if verdict.excess_loss < verdict.target_loss or not sample.is_fed:
-            self._low_loss_at_s = now_s
-        if (
-            now_s - self._low_loss_at_s > 2 * patience_s
-            and model.capacity.rate < params.backoff * model.capacity.settled_rate
-        ):
-            return Reason.LOSS_STAYS
-        if self._room > params.room_lags * self._caution:
-            self._probed_rate, self._room = model.capacity.rate, 0
-            return Reason.ROOM
-        gain = (verdict.target_queue_s - verdict.queue_s) / (params.response_lags * lag_s)
-        if is_lossy:
-            gain = min(gain, 2 * verdict.target_loss)
-        gain = min(1 + gain - min(verdict.excess_loss, 4 * verdict.target_loss), params.most_gain)
-        self.rate = model.capacity.rate * max(gain, params.drain_gain)
-        self.flight_s = model.flight_s()
+        elif reason := self._queue_stays() or self._loss_stays() or self._has_room():
+            return reason
+        response_s = params.response_lags * model.delay.lag_s
+        excess = (verdict.target_queue_s - verdict.queue_s) / response_s
+        if verdict.is_shallow and excess > 0:
+            excess = (
+                2 * verdict.target_loss * min(2 - 2 * verdict.queue_s / verdict.target_queue_s, 1)
+            )
+        # The capacity already leaves out what is lost, so heavy loss needs no more.
+        excess -= min(verdict.excess_loss, 4 * verdict.target_loss)
+        gain = min(max(1 + excess, params.drain_gain), 1 + params.most_excess)
+        self.rate, self.flight_s = model.capacity.rate * gain, model.flight_s()
         return None
+
+    def _queue_stays(self) -> Reason | None:
+        model = self.model
+        params, verdict, now_s = model.params, model.verdict, model.sample.now_s
+        capacity = model.capacity
+        is_giving_way = not verdict.is_fading and (
+            capacity.rate * params.growth < capacity.top_rate
+        )
+        allowed_s = max(2 * verdict.target_queue_s, BACKOFF * self._high_queue_s)
+        if verdict.queue_s < allowed_s and (verdict.is_shallow or not is_giving_way):
+            self._queue_fell_s, self._high_queue_s = now_s, verdict.queue_s
+        self._high_queue_s = max(self._high_queue_s, verdict.queue_s)
+        stays = now_s - self._queue_fell_s > params.patience_lags * model.delay.lag_s
+        return Reason.QUEUE_STAYS if stays else None
+
+    def _loss_stays(self) -> Reason | None:
+        model = self.model
+        params, capacity, now_s = model.params, model.capacity, model.sample.now_s
+        if model.verdict.excess_loss < model.verdict.target_loss:
+            self._loss_fell_s = now_s
+        stays = now_s - self._loss_fell_s > params.patience_lags * model.delay.lag_s + params.fade_s
+        has_given_way = capacity.rate < BACKOFF * capacity.top_rate
+        return Reason.LOSS_STAYS if stays and has_given_way else None
+
+    def _has_room(self) -> Reason | None:
+        model = self.model
+        verdict = model.verdict
+        # Half the target queue counts neither way.
+        emptiness = 1 - 2 * verdict.queue_s / verdict.target_queue_s
+        room_lags = self._room_lags + emptiness * model.sample.span_s / model.delay.lag_s
+        self._room_lags = 0 if verdict.is_shallow else max(room_lags, min(self._room_lags, 0))
+        if self._room_lags <= self._needed_lags:
+            return None
+        self._probed_rate, self._room_lags = model.capacity.rate, 0
+        return Reason.ROOM

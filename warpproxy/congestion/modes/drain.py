@@ -1,8 +1,8 @@
 """The experiment: take our bytes out of the queue, and see what delay and loss remain.
 
-empty: send at half the capacity, for twice the queue
-hold:  send just under it. The level is now the base, and the loss the background.
-test:  only if some delay stayed. Halve the rate again: a queue shrinks, and a route does not.
+empty: send half the capacity, for twice the queue's time
+hold:  send just under the capacity. The level is now the base, and the loss the background.
+test:  only if some delay stayed. Halve the rate again: a queue moves, and a longer route does not.
 """
 
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from enum import Enum, auto
 from math import inf
 
 from warpproxy.congestion.modes.mode import Mode
+from warpproxy.congestion.params import BACKOFF
 from warpproxy.congestion.reasons import Reason
 
 
@@ -21,118 +22,144 @@ class _Step(Enum):
 
 @dataclass(slots=True, eq=False)
 class Drain(Mode):
+    _reason: Reason = Reason.SCHEDULED
     _step: _Step = _Step.EMPTY
     _step_began_s: float = 0
-    _reason: Reason = Reason.SCHEDULED
+    #: When the last sample that could not be timed was sent.
+    _timed_from_s: float = 0
+    #: The capacity as the drain began, and before we gave way.
     _capacity: float = 0
-    _settled_capacity: float = 0
+    _top_capacity: float = 0
+    #: The queue to take out, and the level before the drain if loss did not prove the link full.
     _queue_s: float = 0
-    _full_level_s: float = 0
-    _was_lossy: bool = False
-    _held_level_s: float = 0
+    _level_before_s: float = inf
+    #: The level's range since the queue should have gone.
+    _lowest_s: float = inf
+    _highest_s: float = -inf
     _stayed_at_s: float = -inf
 
     def enter(self, reason: Reason) -> None:
         model = self.model
-        self._begin(_Step.EMPTY)
         self._reason = reason
-        self._capacity, self._settled_capacity = model.capacity.rate, model.capacity.settled_rate
-        self._queue_s, self._full_level_s = 0, model.delay.usual_level_s
-        self._was_lossy = model.verdict.excess_loss > 0
-        model.is_drain_due = False
+        self._capacity, self._top_capacity = model.capacity.rate, model.capacity.top_rate
+        self._level_before_s = model.delay.usual_level_s
+        if model.verdict.is_lossy:
+            self._level_before_s = inf
+        elif reason is Reason.FLAT:
+            self._level_before_s = model.delay.level_s
+        self._begin_emptying()
 
     def on_sample(self) -> Reason | None:
         model = self.model
-        params, sample, delay, verdict = model.params, model.sample, model.delay, model.verdict
-        has_shown = sample.sent_at_s > self._step_began_s + delay.window_s
-        if self._reason is Reason.LOSS_STAYS:
-            has_shown = sample.sent_at_s > self._step_began_s + 2 * delay.lag_s
+        params, loss = model.params, model.loss
         if self._step is _Step.EMPTY:
-            if sample.sent_at_s < self._step_began_s:
-                # Startup's queue was still growing, and jitter hides some of it.
-                unseen_s = sample.peak_jitter_s if self._reason is Reason.FLAT else 0
-                self._queue_s = max(self._queue_s, verdict.queue_s + unseen_s)
-            if (sample.now_s - self._step_began_s) * (1 - params.drain_gain) >= self._queue_s:
-                self._begin(_Step.HOLD)
-        elif verdict.queue_s > self._queue_s + model.flight_s() - delay.base_s:
+            self._empty()
+        elif model.delay.level_s > self._queue_s + model.flight_s():
             return Reason.OVERTAKEN
-        elif self._step is _Step.HOLD:
-            # A loss is found some time after the ACKs of the packets around it.
-            found_s = delay.round_s / 2 + sample.jitter_s
-            if self._reason in (Reason.SCHEDULED, Reason.LOSS_STAYS) and not verdict.is_congested:
-                model.loss.acquit(self._step_began_s + found_s, sample.now_s)
-            if has_shown and (reason := self._judge_hold()):
-                return reason
-        elif sample.sent_at_s > self._step_began_s + delay.window_s + delay.round_s / 2 and (
-            reason := self._judge_test()
-        ):
+        elif reason := self._hold() if self._step is _Step.HOLD else self._test():
             return reason
         gain = params.hold_gain if self._step is _Step.HOLD else params.drain_gain
-        self.rate = gain * self._capacity * (1 - min(model.loss.background, model.loss.ratio))
+        self.rate = gain * self._capacity * (1 - min(loss.background, loss.ratio))
         self.flight_s = (model.flight_s() + self._queue_s) / gain
         return None
 
     def _begin(self, step: _Step) -> None:
         self._step, self._step_began_s = step, self.model.sample.now_s
 
-    def _judge_hold(self) -> Reason | None:
+    def _begin_emptying(self) -> None:
+        self._queue_s, self._lowest_s, self._highest_s = 0, inf, -inf
+        self._begin(_Step.EMPTY)
+
+    def _has_given_way(self) -> bool:
+        return self._capacity < BACKOFF * self.model.capacity.best_rate
+
+    def _empty(self) -> None:
         model = self.model
-        delay, verdict = model.delay, model.verdict
+        sample = model.sample
+        if sample.sent_at_s < self._step_began_s:
+            # Startup's queue was still growing, and jitter hides some of it.
+            unseen_s = (
+                sample.peak_jitter_s
+                if self._reason is Reason.FLAT and model.verdict.is_jittery
+                else 0
+            )
+            self._queue_s = max(self._queue_s, model.verdict.queue_s + unseen_s)
+        if (sample.now_s - self._step_began_s) * (1 - model.params.drain_gain) >= self._queue_s:
+            self._begin(_Step.HOLD)
+
+    def _hold(self) -> Reason | None:
+        model = self.model
+        sample, delay, verdict = model.sample, model.delay, model.verdict
+        # A loss is found some time after the ACKs of the packets around it.
+        found_s = delay.round_s / 2 + sample.jitter_s
+        if self._reason in (Reason.SCHEDULED, Reason.LOSS_STAYS) and not verdict.is_congested:
+            model.loss.acquit(self._step_began_s + found_s, sample.now_s)
         if (
-            self._reason is Reason.LOSS_STAYS
-            and verdict.excess_loss < verdict.target_loss < model.loss.ratio
+            not sample.is_timed
+            and sample.now_s < self._step_began_s + model.params.patience_lags * delay.lag_s
         ):
-            self._capacity = self._settled_capacity
+            self._timed_from_s = sample.sent_at_s
+        if sample.sent_at_s < self._step_began_s:
+            return None
+        self._lowest_s = min(self._lowest_s, delay.level_s)
+        hold_s = 2 * delay.lag_s if self._reason is Reason.LOSS_STAYS else delay.window_s
+        if sample.sent_at_s < max(self._step_began_s, self._timed_from_s) + hold_s:
+            return None
         if self._reason is Reason.FLAT:
             model.loss.forget()
-        params = model.params
-        lift_s = (
-            params.lift_jitters * model.sample.peak_jitter_s / (1 + 2 * model.sample.reordering)
-        )
-        is_empty = verdict.queue_s < verdict.target_queue_s / 2 + delay.error_s
-        if is_empty or (verdict.is_jittery and delay.level_s < delay.lowest_s + lift_s):
-            self._stayed_at_s = -inf
-            model.capacity.restore(max(model.capacity.rate, self._capacity))
-            if self._reason is Reason.FLAT:
-                delay.rebase(delay.level_s, rerouted=False)
-                return Reason.NO_QUEUE
-            if (
-                self._full_level_s - delay.level_s < verdict.target_queue_s / 3
-                and not self._was_lossy
-            ):
-                delay.rebase((self._full_level_s + delay.level_s) / 2, rerouted=False)
-                return Reason.NO_QUEUE
-            rise_s = min(
-                verdict.queue_s / 2, params.sure_errors * delay.error_s + params.shortest_sample_s
-            )
-            delay.rebase(delay.base_s + rise_s, rerouted=False)
-            return Reason.EMPTIED if is_empty else Reason.LIFTED
-        self._held_level_s = delay.level_s
-        self._begin(_Step.TEST)
-        return None
+            verdict.forget_loss()
+        elif (
+            self._reason is Reason.LOSS_STAYS
+            and not verdict.is_lossy
+            and model.loss.ratio > verdict.target_loss
+        ):
+            self._capacity = self._top_capacity
+        if self._has_given_way() or model.verdict.is_jittery:
+            return self._judge_level(delay.level_s)
+        # A proxy with a shorter round has ended its hold by now.
+        return self._judge_level(min(delay.level_s, self._lowest_s + 2 * delay.error_s))
 
-    def _judge_test(self) -> Reason | None:
+    def _judge_level(self, level_s: float) -> Reason | None:
         model = self.model
-        params, delay, verdict = model.params, model.delay, model.verdict
-        now_s = model.sample.now_s
-        stayed_s = self._held_level_s - delay.base_s
-        if abs(self._held_level_s - delay.level_s) < delay.error_s + min(
-            stayed_s / 16, delay.round_s / 64
-        ):
+        params, delay, capacity, verdict = model.params, model.delay, model.capacity, model.verdict
+        is_empty = level_s - delay.base_s < verdict.empty_s + delay.error_s
+        if not (is_empty or delay.may_be_lift(level_s, model.sample)):
+            self._lowest_s = self._highest_s = delay.level_s
+            self._begin(_Step.TEST)
+            return None
+        self._stayed_at_s = -inf
+        capacity.restore(max(capacity.rate, self._capacity))
+        seeming_s, fall_s = self._level_before_s - delay.base_s, self._level_before_s - level_s
+        was_false = verdict.target_queue_s < seeming_s < inf and fall_s < seeming_s / 2
+        if self._reason is Reason.FLAT:
+            delay.rebase(level_s, rerouted=False)
+            return Reason.FALSE_START if was_false else Reason.NO_QUEUE
+        if fall_s < verdict.target_queue_s / 2 and not verdict.is_fading:
+            if was_false:
+                capacity.restore(min(self._top_capacity, capacity.rate / BACKOFF))
+            delay.rebase((self._level_before_s + level_s) / 2, rerouted=False)
+            return Reason.NO_QUEUE
+        most_rise_s = 2 * delay.error_s + params.still_of_round * delay.base_rtt_s / 2
+        delay.rebase(delay.base_s + min((level_s - delay.base_s) / 2, most_rise_s), rerouted=False)
+        return Reason.EMPTIED if is_empty else Reason.LIFTED
+
+    def _test(self) -> Reason | None:
+        model = self.model
+        params, sample, delay, capacity = model.params, model.sample, model.delay, model.capacity
+        self._lowest_s = min(self._lowest_s, delay.level_s)
+        self._highest_s = max(self._highest_s, delay.level_s)
+        if self._highest_s - self._lowest_s < delay.still_s():
+            if sample.sent_at_s < self._step_began_s + delay.lag_s:
+                return None
             delay.rebase(delay.level_s, rerouted=True)
-            model.capacity.restore(max(self._capacity, self._settled_capacity))
+            capacity.restore(max(self._capacity, self._top_capacity))
             return Reason.REROUTED
-        model.capacity.restore(self._capacity)
-        if stayed_s < max(
-            verdict.target_queue_s * params.backoff,
-            verdict.cushion_s,
-            params.congested_of_base * delay.base_rtt_s / 2,
-        ):
+        capacity.restore(self._capacity)
+        if not (self._has_given_way() or model.verdict.is_congested) or model.verdict.is_fading:
             return Reason.UNDECIDED
-        is_second = now_s - self._stayed_at_s < params.memory_s
-        self._stayed_at_s = now_s
-        if is_second:
+        has_stayed_before = sample.now_s - self._stayed_at_s < params.memory_s
+        self._stayed_at_s = sample.now_s
+        if has_stayed_before:
             return Reason.RIVAL
-        self._begin(_Step.EMPTY)
-        self._queue_s = 0
+        self._begin_emptying()
         return None

@@ -6,7 +6,7 @@ from math import inf
 import cython
 
 from warpproxy.congestion.model.sampler import Sample
-from warpproxy.congestion.params import Params
+from warpproxy.congestion.params import BACKOFF, INITIAL_PACKETS, Params
 
 
 @cython.cclass
@@ -26,12 +26,12 @@ class Guard:
         self._lost_bytes += sample.lost_bytes
         sent_bytes = self._delivered_bytes + self._lost_bytes
         span_s = sample.now_s - self._began_s
-        if span_s < round_s or sent_bytes < 2 * params.initial_packets * sample.segment_bytes:
+        if span_s < round_s or sent_bytes < 2 * INITIAL_PACKETS * sample.segment_bytes:
             return
         is_heavy = self._lost_bytes > params.guard_of_max_loss * sample.max_loss * sent_bytes
         self._heavy_rounds = self._heavy_rounds + 1 if is_heavy else 0
         if self._heavy_rounds > 2:
-            self.most_rate = params.backoff * min(self.most_rate, rate)
+            self.most_rate = BACKOFF * min(self.most_rate, rate)
         elif not is_heavy:
             self.most_rate = 2 * self.most_rate if self.most_rate < rate else inf
         self._began_s, self._delivered_bytes, self._lost_bytes = sample.now_s, 0, 0

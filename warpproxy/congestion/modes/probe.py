@@ -21,38 +21,39 @@ class Probe(Mode):
 
     def enter(self, reason: Reason) -> None:
         model = self.model
-        visible_s = model.verdict.target_queue_s + model.params.first_errors * model.delay.error_s
+        visible_s = model.verdict.target_queue_s + model.delay.error_s / 2
         self._capacity = model.capacity.rate
         self._begin_step(min(visible_s / model.delay.lag_s, model.params.most_excess))
 
     def on_sample(self) -> Reason | None:
         model = self.model
-        params, sample, verdict = model.params, model.sample, model.verdict
-        if verdict.excess_loss > params.empty_of_target * verdict.target_loss:
+        sample, verdict = model.sample, model.verdict
+        if verdict.is_lossy:
             return Reason.LOST
         if not sample.is_fed:
             return Reason.SATED
         has_shown = sample.sent_at_s > self._step_ends_s
+        step_s = self._excess * model.delay.lag_s
         allowed_s = verdict.target_queue_s / 2 + model.delay.error_s
-        if verdict.queue_s > (
-            allowed_s if has_shown else 2 * allowed_s + self._excess * model.delay.lag_s
-        ):
+        if verdict.queue_s > (allowed_s if has_shown else 2 * allowed_s + step_s):
             return Reason.QUEUED
         if has_shown:
-            capacity = model.capacity
-            carried = min(self._capacity * (1 + self._excess), params.growth * capacity.newest_rate)
-            self._capacity = max(capacity.rate, carried)
-            capacity.restore(self._capacity)
-            # Far below what the link has had, there is more likely to be room than not.
-            is_far = self._capacity * (1 + 4 * self._excess) < capacity.best_rate
-            self._begin_step(
-                min(4 * self._excess, 1) if is_far else min(2 * self._excess, params.most_excess)
-            )
-        self.rate = self._capacity * (
-            self._pulse_gain if sample.now_s < self._pulse_ends_s else 1 + self._excess / 2
-        )
+            self._take_room()
+        is_pulse = sample.now_s < self._pulse_ends_s
+        self.rate = self._capacity * (self._pulse_gain if is_pulse else 1 + self._excess / 2)
         self.flight_s = model.flight_s() + self._excess * model.delay.lag_s
         return None
+
+    def _take_room(self) -> None:
+        params, capacity = self.model.params, self.model.capacity
+        carried = min(self._capacity * (1 + self._excess), params.growth * capacity.newest_rate)
+        self._capacity = max(capacity.rate, carried)
+        capacity.restore(self._capacity)
+        # Far below what the link has had, room is so likely that the step doubles twice.
+        if self._capacity * (1 + 4 * self._excess) < capacity.best_rate:
+            self._begin_step(min(4 * self._excess, 1))
+        else:
+            self._begin_step(min(2 * self._excess, params.most_excess))
 
     def _begin_step(self, excess: float) -> None:
         delay = self.model.delay

@@ -6,6 +6,7 @@ Neither delay nor loss ends the search by itself, since nothing is known yet of 
 from dataclasses import dataclass
 
 from warpproxy.congestion.modes.mode import Mode
+from warpproxy.congestion.params import INITIAL_PACKETS, STARTUP_GAIN
 from warpproxy.congestion.reasons import Reason
 
 
@@ -19,43 +20,50 @@ class Startup(Mode):
     _flat_rounds: float = 0
 
     def enter(self, reason: Reason) -> None:
-        self._best_rate = self._grown_rate = 0
+        self._best_rate = self._grown_rate = self._flat_rounds = 0
 
     def on_sample(self) -> Reason | None:
         model = self.model
         params, sample, delay, capacity = model.params, model.sample, model.delay, model.capacity
+        verdict = model.verdict
         round_s = delay.base_rtt_s + sample.peak_jitter_s + delay.interval_s
-        step_s = max(round_s + sample.peak_jitter_s, params.longest_sample_s / 2)
-        is_strained = (
-            model.verdict.queue_s > sample.peak_jitter_s + delay.base_rtt_s / 2
-            and model.verdict.is_congested
-        ) or model.verdict.excess_loss > params.max_loss / 2
+        # Jitter may not have shown yet, so the window covers some in any case.
+        flight_s = max(round_s + sample.peak_jitter_s, params.longest_sample_s / 2)
+        overflows = verdict.excess_loss > params.max_loss / 2
+        is_strained = overflows or (
+            verdict.is_congested and verdict.queue_s > sample.peak_jitter_s + delay.base_rtt_s / 2
+        )
+        self._count_flat_rounds(max(flight_s, params.longest_sample_s), is_strained)
+        if self._flat_rounds >= params.flat_rounds:
+            capacity.restore(self._plateau_rate(round_s))
+            return Reason.FLAT
+        initial_rate = INITIAL_PACKETS * sample.segment_bytes / round_s
+        initial_rate *= max(sample.hungry_flows / STARTUP_GAIN, 1)
+        self.rate = (2 if is_strained else STARTUP_GAIN) * max(self._best_rate, initial_rate)
+        if overflows:
+            self.rate = params.growth * max(self._best_rate, sample.segment_bytes)
+        self.flight_s = flight_s * max(2 * self._best_rate / self.rate, 1) - sample.offset_s
+        return None
+
+    def _count_flat_rounds(self, round_s: float, is_strained: bool) -> None:
+        sample, capacity = self.model.sample, self.model.capacity
         self._best_rate = max(self._best_rate, capacity.newest_rate)
-        if self._best_rate >= params.growth * self._grown_rate or sample.follows_pause:
-            if not sample.follows_pause:
-                self._grown_rate, self._flat_rounds = self._best_rate, 0
-                self._round_ends_s = sample.now_s + step_s
+        if sample.follows_pause:
             self._grown_at_s, self._grown_bytes = sample.now_s, capacity.delivered_bytes
+        elif self._best_rate >= self.model.params.growth * self._grown_rate:
+            self._grown_at_s, self._grown_bytes = sample.now_s, capacity.delivered_bytes
+            self._grown_rate, self._flat_rounds = self._best_rate, 0
+            self._round_ends_s = sample.now_s + round_s
         if sample.now_s >= self._round_ends_s:
-            self._round_ends_s = sample.now_s + step_s
+            self._round_ends_s = sample.now_s + round_s
             # A sender with too little data proves nothing.
             if sample.is_fed:
                 self._flat_rounds += 2 if is_strained else bool(sample.hungry_flows)
-        if self._flat_rounds >= params.flat_rounds:
-            # The best rate was a short sample and may be lucky. The plateau is a long one.
-            plateau_s = sample.now_s - self._grown_at_s
-            rate = self._best_rate
-            if plateau_s >= round_s:
-                rate = min((capacity.delivered_bytes - self._grown_bytes) / plateau_s, rate)
-            capacity.restore(max(rate, self._best_rate / params.startup_gain))
-            return Reason.FLAT
-        if is_strained:
-            self.rate = params.growth * self._best_rate
-        else:
-            initial_bytes = params.initial_packets * sample.segment_bytes
-            initial_rate = (
-                max(sample.hungry_flows / params.startup_gain, 1) * initial_bytes / round_s
-            )
-            self.rate = params.startup_gain * max(self._best_rate, initial_rate)
-        self.flight_s = (step_s - sample.offset_s) * (2 if is_strained else 1)
-        return None
+
+    def _plateau_rate(self, round_s: float) -> float:
+        """The best rate was a short sample and may be lucky. The plateau is a long one."""
+        plateau_s = self.model.sample.now_s - self._grown_at_s
+        if plateau_s < round_s:
+            return self._best_rate
+        rate = (self.model.capacity.delivered_bytes - self._grown_bytes) / plateau_s
+        return min(max(rate, self._best_rate / STARTUP_GAIN), self._best_rate)

@@ -3,6 +3,7 @@
 from math import inf
 
 from warpproxy.congestion.model.capacity import CapacityModel
+from warpproxy.congestion.model.cushion import CushionModel
 from warpproxy.congestion.model.delay import DelayModel
 from warpproxy.congestion.model.estimates import Estimates
 from warpproxy.congestion.model.loss import LossModel
@@ -17,7 +18,7 @@ from warpproxy.congestion.modes.mode import Mode
 from warpproxy.congestion.modes.observe import Observe
 from warpproxy.congestion.modes.probe import Probe
 from warpproxy.congestion.modes.startup import Startup
-from warpproxy.congestion.params import Params
+from warpproxy.congestion.params import INITIAL_PACKETS, Params
 from warpproxy.congestion.reasons import Reason
 from warpproxy.congestion.sharing.allocator import Allocator
 from warpproxy.congestion.status import Verdict
@@ -67,6 +68,7 @@ class Bottleneck:
             DelayModel(params),
             LossModel(params),
             CapacityModel(params, 0),
+            CushionModel(params),
             Judge(params, forced),
         )
         self._modes: dict[str, Mode] = {}
@@ -88,7 +90,7 @@ class Bottleneck:
         model.update(
             sample,
             wall_offset_s,
-            max(self.mode.rate, self.rate, 1),
+            max(self.mode.rate, self.rate, sample.segment_bytes),
             self.rate * (self.flight_s + sample.offset_s),
             isinstance(self.mode, Cruise | Observe),
         )
@@ -99,20 +101,23 @@ class Bottleneck:
             if not (reason := self.mode.on_sample()):
                 break
             self.enter(reason)
+            model.is_drain_due = False
         self.guard.update(sample, delay.lag_s, self.mode.rate)
         # With no packets there would be no samples to recover by.
-        least_rate = (
-            max(allocator.hungry_flows, model.params.initial_packets) * sample.segment_bytes
-        )
+        least_rate = max(allocator.hungry_flows, INITIAL_PACKETS) * sample.segment_bytes
         self.rate = max(min(self.mode.rate, self.guard.most_rate), least_rate)
         self.flight_s = self.mode.flight_s
         allocator.update(sample.span_s, delay.round_s)
         allocator.divide(self.rate)
-        if model.verdict.is_full and sample.is_fed and self.reason.mode not in ("startup", "local"):
+        if model.verdict.is_full and sample.is_fed and self.is_settled():
             self.full_at_s = now_s
         if self.reason is Reason.RIVAL:
             self.competed_at_s = now_s
         return True
+
+    def is_settled(self) -> bool:
+        """Startup shakes each path differently, which is no sign that they are apart."""
+        return self.reason.mode not in ("startup", "local") and self.reason is not Reason.FLAT
 
     def enter(self, reason: Reason) -> None:
         """A mode is made when it is first needed, since most paths never leave startup."""

@@ -1,18 +1,30 @@
 """Finds the bottlenecks by experiment.
 
-Senders that are full at the same time, on one interface, are tried as one. That moves rate from
+Senders on one interface that see the same queue, or both lose packets, are tried as one. That moves rate from
 the faster flows to the slower. If they do share a bottleneck, no queue changes. If not, a path
 gets a queue or losses of its own, and is split off again.
 """
 
 from collections.abc import Mapping
 
-from warpproxy.congestion.params import Params
+from warpproxy.congestion.params import INITIAL_PACKETS, Params
 from warpproxy.congestion.reasons import Reason
 from warpproxy.congestion.sharing.bottleneck import Bottleneck
 from warpproxy.congestion.sharing.path import Path
 from warpproxy.congestion.slots import Slots
 from warpproxy.congestion.status import Verdict
+
+
+def _usual_queue_s(bottleneck: Bottleneck) -> float:
+    return bottleneck.model.delay.usual_level_s - bottleneck.model.delay.base_s
+
+
+def _look_alike(lower: Bottleneck, higher: Bottleneck) -> bool:
+    one, other = lower.model, higher.model
+    allowed_s = min(one.verdict.target_queue_s, other.verdict.target_queue_s) / 2
+    allowed_s += one.delay.error_s + other.delay.error_s + _usual_queue_s(lower) / 2
+    is_near = _usual_queue_s(higher) - _usual_queue_s(lower) < allowed_s
+    return is_near and one.verdict.is_shallow == other.verdict.is_shallow
 
 
 class Grouping:
@@ -32,7 +44,7 @@ class Grouping:
         if (uplink := self._uplinks.get(interface)) and uplink.path_ids:
             return uplink
         newest = self._newest.get(interface)
-        if not (newest and newest.path_ids and now_s - newest.began_s < self._params.swing_s):
+        if not (newest and newest.path_ids and now_s - newest.began_s < self._params.fade_s):
             newest = self._newest[interface] = self._create(interface, now_s, Reason.NEW)
         return newest
 
@@ -40,15 +52,16 @@ class Grouping:
         """Paths that leave a bottleneck at about one time may well share another."""
         parent = path.bottleneck
         child = self.bottlenecks.get(parent.offshoot)
-        rate = max(path.rate, path.sample.segment_bytes)
-        if child is None or now_s - child.began_s > self._params.swing_s:
+        rate = max(path.rate, path.sample.segment_bytes * INITIAL_PACKETS)
+        if child is None or now_s - child.began_s > self._params.drain_every_s:
             child = self._create(parent.interface, now_s, Reason.SPLIT)
             child.model.delay.rebase(parent.model.delay.base_s, rerouted=True)
             parent.offshoot = child.id
         child.model.capacity.restore(child.model.capacity.rate + rate)
         capacity = parent.model.capacity
         capacity.restore(max(capacity.rate - rate, capacity.rate / 2))
-        child.rejoin_at_s = now_s + self._params.rejoin_after_s * 4**path.times_split
+        # A drain must set the bases right first. Then each failed trial makes the next one rarer.
+        child.rejoin_at_s = now_s + self._params.drain_every_s * 4**path.times_split
         parent.rejoin_at_s = max(parent.rejoin_at_s, child.rejoin_at_s)
         path.times_split = min(path.times_split + 1, 4)
         self._move(path, child)
@@ -61,12 +74,18 @@ class Grouping:
                 full.setdefault(bottleneck.interface, []).append(bottleneck)
         moved = []
         for interface, candidates in full.items() if self._steers else ():
-            main = max(candidates, key=lambda one: (one.allocator.hungry_flows, one.rate))
-            for other in candidates:
-                if other is not main and now_s >= other.rejoin_at_s:
+            candidates.sort(key=_usual_queue_s)
+            main = candidates[0]
+            for other in candidates[1:]:
+                if not _look_alike(main, other):
+                    main = other
+                elif now_s >= max(main.rejoin_at_s, other.rejoin_at_s):
+                    if len(other.path_ids) > len(main.path_ids):
+                        main, other = other, main
                     moved += self._merge([paths[path_id] for path_id in other.path_ids], main)
-            if sum(paths[path_id].hungry_flows > 0 for path_id in main.path_ids) > 1:
-                self._uplinks[interface] = main
+            busiest = max(candidates, key=lambda one: one.allocator.hungry_flows)
+            if sum(paths[path_id].hungry_flows > 0 for path_id in busiest.path_ids) > 1:
+                self._uplinks[interface] = busiest
         return moved
 
     def remove(self, path: Path) -> None:
@@ -77,7 +96,7 @@ class Grouping:
         other = paths[0].bottleneck.model
         main.model.capacity.restore(main.model.capacity.rate + other.capacity.rate)
         for path in paths:
-            shift_s = other.delay.level_s - main.model.delay.level_s
+            shift_s = other.delay.base_s - main.model.delay.base_s
             path.sample.offset_s += shift_s
             path.sample.delay_s -= shift_s
             self._move(path, main)

@@ -9,7 +9,7 @@ import cython
 from warpproxy.congestion.meter import Meter
 from warpproxy.congestion.model.jitter import JitterModel
 from warpproxy.congestion.model.sampler import Sample
-from warpproxy.congestion.params import Params
+from warpproxy.congestion.params import INITIAL_PACKETS, STARTUP_GAIN, Params
 from warpproxy.congestion.report import Report, ReportFlag
 from warpproxy.congestion.sharing.bottleneck import Bottleneck
 from warpproxy.congestion.sharing.divergence import Divergence
@@ -40,7 +40,6 @@ class Path:
     is_apart: bool = False
     _counted_hungry: int = 0
     _counted_claimants: int = 0
-    _offset_samples: float = 0
     _lowest_s: float = inf
     _highest_s: float = 0
     _last_s: float = 0
@@ -83,55 +82,68 @@ class Path:
     def _close(self, now_s: float, span_s: float) -> None:
         params, bottleneck, sample, jitter = self.params, self.bottleneck, self.sample, self.jitter
         model = bottleneck.model
+        is_shared: bool = len(bottleneck.path_ids) > 1
+        # A lone packet's ACK may have been delayed, and the other paths have better samples.
+        is_lone: bool = is_shared and self._delivered_bytes <= sample.segment_bytes
         is_timed: bool = self._highest_s > 0
-        if not is_timed:
-            # Repairs cannot be timed. If the queue does not drain meanwhile, more loss will say so.
-            base_s: float = min(model.delay.base_s + sample.offset_s, self._last_s)
-            self._last_s = max(self._last_s - span_s, base_s)
-            self._lowest_s = (
-                max(self._last_s, model.delay.base_s + sample.offset_s)
-                if model.delay.lag_s
-                else self._last_s
-            )
-        round_s: float = max(self._lowest_s, model.delay.round_s, params.shortest_sample_s)
         if is_timed:
-            rate: float = max(self.rate, bottleneck.allocator.flow_rate * self.hungry_flows, 1)
-            slack_s: float = now_s - self._last_s - sample.sent_at_s - self._delivered_bytes / rate
-            if not sample.hungry_flows and span_s < params.swing_s:
-                slack_s = 0
-            jitter.update(span_s, max(slack_s, 0), self._lowest_s, self._highest_s, self._last_s)
+            self._measure_jitter(now_s, span_s)
+        else:
+            self._guess_delay(span_s)
+        round_s: float = max(self._lowest_s, model.delay.round_s, params.shortest_sample_s)
         sample.hungry_flows = self.hungry_flows
         kept: float = exp(-2 * span_s / round_s)
         self.rate = self.rate * kept + self._delivered_bytes / span_s * (1 - kept)
         self.proven_rate = max(self.proven_rate, self.rate)
-        weight: float = self._delivered_bytes * is_timed + 1
-        if len(bottleneck.path_ids) > 1 and model.sample.delivered_bytes:
-            if is_timed:
-                weight *= self._compare(span_s, round_s)
-        else:
-            self._offset_samples = params.initial_packets
+        weight: float = self._delivered_bytes * (is_timed and not is_lone) + 1
+        if is_shared and model.delay.lag_s and is_timed:
+            weight *= self._compare(0 if is_lone else span_s, round_s)
         sample.now_s, sample.sent_at_s = now_s, now_s - self._last_s
         sample.delay_s = self._lowest_s - sample.offset_s
         sample.jitter_s, sample.peak_jitter_s = jitter.usual_s, jitter.peak_s
         sample.reordering = now_s - self._reordered_at_s < params.jitter_memory_s
-        sample.max_loss = self.max_loss
+        sample.max_loss, sample.is_timed = self.max_loss, is_timed
         bottleneck.sampler.time(sample, weight)
         self._lowest_s, self._highest_s = inf, 0
         self._delivered_bytes = self._lost_packets = 0
 
+    def _measure_jitter(self, now_s: float, span_s: float) -> None:
+        sample = self.sample
+        rate: float = max(self.rate, self.bottleneck.allocator.flow_rate * self.hungry_flows, 1)
+        slack_s: float = now_s - self._last_s - sample.sent_at_s - self._delivered_bytes / rate
+        # A light sender's pauses drain no queue, since it built none.
+        if not sample.hungry_flows and span_s < self.params.fade_s:
+            slack_s = 0
+        self.jitter.update(span_s, max(slack_s, 0), self._lowest_s, self._highest_s, self._last_s)
+
+    def _guess_delay(self, span_s: float) -> None:
+        """Repairs cannot be timed. If the queue does not drain meanwhile, more loss will say so."""
+        delay = self.bottleneck.model.delay
+        base_s: float = delay.base_s + self.sample.offset_s if delay.lag_s else self._last_s
+        self._last_s = max(self._last_s - span_s, min(base_s, self._last_s))
+        self._lowest_s = max(self._last_s, base_s)
+        self.jitter.skip()
+
     def _compare(self, span_s: float, round_s: float) -> float:
-        """Learn the offset from the other paths, and give this one's say in the common delay."""
-        params, sample, model = self.params, self.sample, self.bottleneck.model
-        target_s: float = model.verdict.target_queue_s
+        """Set the path beside the others, and give its say in the common delay."""
+        sample, model = self.sample, self.bottleneck.model
+        delay, target_s = model.delay, model.verdict.target_queue_s
+        if not sample.now_s:
+            sample.offset_s = self._lowest_s - delay.base_s
+        # No delay lies below the base, except by jitter. So each drain corrects a late arrival.
+        sample.offset_s = min(
+            sample.offset_s, self._lowest_s - delay.base_s + self.jitter.usual_s / 2
+        )
+        if not self.bottleneck.is_settled():
+            return 1
         excess_s: float = self._lowest_s - sample.offset_s - model.sample.delay_s
-        self._offset_samples += 1
-        part: float = max(1 / self._offset_samples, min(span_s / params.jitter_memory_s, 1 / 4))
-        sample.offset_s += excess_s * part
-        allowed_s = params.apart_targets * target_s + self.jitter.usual_s
-        self.is_apart = self.divergence.has_own_queue(
-            excess_s * (1 - part), span_s, allowed_s + max(model.verdict.queue_s, 0), round_s
-        ) or self.divergence.has_own_loss(
-            self._lost_packets, model.loss.ratio * self._delivered_bytes / sample.segment_bytes
+        allowed_s: float = 2 * target_s + self.jitter.usual_s + max(delay.queue_s, 0)
+        packets: float = self._delivered_bytes / sample.segment_bytes
+        self.is_apart = self.divergence.has_own_queue(excess_s, span_s, allowed_s, round_s) or (
+            not sample.reordering
+            and self.divergence.has_own_loss(
+                min(self._lost_packets, packets), model.loss.ratio * packets
+            )
         )
         # A path with a queue of its own must not hold the others back. It grows until it shows.
         return 1 / (1 + (max(self.divergence.excess_s, 0) * 2 / target_s) ** 2)
@@ -139,7 +151,7 @@ class Path:
     def inherit(self, parent: Self) -> None:
         """Begin with one of the parent's flows, at the rate that it had there."""
         self.rate = parent.rate / parent.hungry_flows
-        self.sample.offset_s = parent.sample.offset_s
+        self.sample.now_s, self.sample.offset_s = parent.sample.now_s, parent.sample.offset_s
         self.sample.segment_bytes = parent.sample.segment_bytes
 
     def move_to(self, bottleneck: Bottleneck) -> None:
@@ -164,8 +176,8 @@ class Path:
         hungry_flows = self.hungry_flows if cap >= share else 0
         if len(bottleneck.path_ids) > 1 and bottleneck.reason.mode != "startup":
             rtt_s: float = max(self.sample.delay_s + self.sample.offset_s, params.shortest_sample_s)
-            initial_rate: float = params.initial_packets * self.sample.segment_bytes / rtt_s
-            cap = min(cap, params.startup_gain * max(self.proven_rate / flows, initial_rate))
+            initial_rate: float = INITIAL_PACKETS * self.sample.segment_bytes / rtt_s
+            cap = min(cap, STARTUP_GAIN * max(self.proven_rate / flows, initial_rate))
         self._claim(hungry_flows, self.hungry_flows if cap >= share else 0)
         return cap
 
@@ -173,7 +185,7 @@ class Path:
         """What its window must cover beyond the bottleneck's."""
         params, common = self.params, self.bottleneck.model.sample
         extra_s: float = self.sample.offset_s
-        extra_s += params.room_rounds * (self.sample.offset_s - common.offset_s)
+        extra_s += params.congested_of_base * (self.sample.offset_s - common.offset_s)
         return extra_s + params.room_jitters * (self.jitter.peak_s - common.peak_jitter_s)
 
     def _claim(self, hungry_flows: int, claimants: int) -> None:

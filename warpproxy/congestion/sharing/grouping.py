@@ -1,8 +1,8 @@
 """Finds the bottlenecks by experiment.
 
-Senders on one interface that see the same queue, or both lose packets, are tried as one. That moves rate from
-the faster flows to the slower. If they do share a bottleneck, no queue changes. If not, a path
-gets a queue or losses of its own, and is split off again.
+Senders on one interface that see the same queue, or both lose packets, are tried as one. That moves
+rate from the faster flows to the slower. If they do share a bottleneck, no queue changes. If not, a
+path gets a queue or losses of its own, and is split off again.
 """
 
 from collections.abc import Mapping

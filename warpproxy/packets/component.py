@@ -141,7 +141,12 @@ class PacketPath(Component):
     async def _keep_renewing(self) -> None:
         while True:
             self._is_asked.clear()
-            self._renew()
+            try:
+                self._renew()
+            except Exception:
+                # The leases lapse meanwhile, which is safe.
+                log.exception("packets pass untouched for %d s", REST_S)
+                await asyncio.sleep(REST_S)
             await asyncio.sleep(_SHORTEST_INTERVAL_S)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_RENEWAL_INTERVAL_S):

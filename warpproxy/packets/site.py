@@ -75,11 +75,11 @@ def collapsed(networks: list[Any]) -> list[IpNetwork]:
 def interface_toward(address: IpAddress) -> int | None:
     request = _ROUTE.pack(FAMILIES[address.version], address.max_prefixlen, 0, 0)
     request += netlink.attribute(_DESTINATION, address.packed)
-    with contextlib.closing(netlink.Netlink(netlink.NETLINK_ROUTE)) as connection:
-        try:
+    try:
+        with contextlib.closing(netlink.Netlink(netlink.NETLINK_ROUTE)) as connection:
             (route,) = connection.request(_GET_ROUTE, request)
-        except OSError:
-            return None
+    except OSError:
+        return None
     if _ROUTE.unpack_from(route)[-1] != _UNICAST:
         return None
     return int(struct.unpack("=I", netlink.attributes(route[_ROUTE.size :])[_OIF])[0])

@@ -64,22 +64,35 @@ class RecordingReader:
             yield dict(zip(fields, value, strict=True))
         if isinstance(value, dict) and value.get("end") is True:
             self._check_end(value)
+        elif isinstance(value, dict) and value.get("format") == FORMAT:
+            self.damage = _second_recording(self.reports + 2)
         elif self._file.read(1):
             self.damage = f"line {self.reports + 2} is damaged"
         else:
             self.damage = "it was cut off"
+
+    def reject(self, fault: str) -> None:
+        """The last row makes no sense, so the recording ends before it."""
+        self.damage = f"line {self.reports + 1} {fault}"
+        self.reports -= 1
 
     def _check_end(self, end: dict[str, Any]) -> None:
         if type(end.get("lost")) is int:
             self.lost = end["lost"]
         if end.get("reports") != self.reports:
             self.damage = "its last line counts a different number of reports"
+        elif self._file.read(MAX_LINE_BYTES).strip():
+            self.damage = _second_recording(self.reports + 3)
 
     def _next_value(self) -> Any:
         try:
             return json.loads(self._file.readline(MAX_LINE_BYTES))
         except (ValueError, RecursionError):
             return None
+
+
+def _second_recording(line: int) -> str:
+    return f"more follows from line {line}: keep each recording in a file of its own"
 
 
 def _is_row(value: object, width: int) -> bool:

@@ -1,23 +1,35 @@
-"""A recording, run through the classifier."""
+"""A recording, run through the classifier, and the decisions that it holds."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import IO
 
 from warpproxy.congestion import PathStatus, Report, Verdict, replay
+from warpproxy.congestion.reasons import Reason
 from warpproxy.diagnosis.explanation import finding
 from warpproxy.diagnosis.paths import diagnose
 from warpproxy.errors import WarpproxyError
 from warpproxy.recording.jsonl import RecordingReader
 
 _POINT_INTERVAL_S = 1.0
+# Reports from different processors are a little out of order, but never by this much.
+_MOST_DISORDER_US = 1_000_000
+_BITS = dict.fromkeys(Report._fields, 32) | {"time_us": 64, "peer": 128}
+_REASONS = {reason.value: reason for reason in Reason}
 
 
 @dataclass(frozen=True, slots=True)
 class Point:
     time_s: float
     status: PathStatus
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    time_s: float
+    state: str
+    reason: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +47,28 @@ class Playback:
     finding: str | None
     #: A point each second, at each change of verdict, and at the end.
     timeline: list[Point]
+    #: The live controller's. A recording without them gets the replay's own, which are advice.
+    decisions: list[Decision]
+
+
+class _Tape:
+    """Passes reports on, and keeps their clock and the decisions that they led to."""
+
+    def __init__(self) -> None:
+        self.time_s = 0.0
+        self.decisions: list[Decision] = []
+
+    def run(self, reports: Iterable[Report]) -> Iterator[Report]:
+        start_us = None
+        for report in reports:
+            start_us = report.time_us if start_us is None else start_us
+            self.time_s = max(self.time_s, (report.time_us - start_us) / 1e6)
+            if reason := _REASONS.get(report.decision):
+                self.decisions.append(Decision(self.time_s, reason.mode, reason.text))
+            elif report.decision:
+                text = f"reason {report.decision} is from a later release"
+                self.decisions.append(Decision(self.time_s, "unknown", text))
+            yield report
 
 
 def play(file: IO[bytes], name: str) -> Playback:
@@ -42,10 +76,12 @@ def play(file: IO[bytes], name: str) -> Playback:
     header = reader.header
     verdicts: Counter[Verdict] = Counter()
     timeline: list[Point] = []
-    start_us = point = None
-    for time_us, status in _replayed(reader, name):
-        start_us = time_us if start_us is None else start_us
-        point = Point((time_us - start_us) / 1e6, replace(status, peer=header.peer))
+    tape, has_decisions = _Tape(), "decision" in header.fields
+    point = None
+    for _, status in replay(tape.run(_reports(reader, name))):
+        if not has_decisions and not (point and point.status.reason == status.reason):
+            tape.decisions.append(Decision(tape.time_s, status.state, status.reason))
+        point = Point(tape.time_s, replace(status, peer=header.peer))
         verdicts[status.verdict] += 1
         if not timeline or _is_news(point, timeline[-1]):
             timeline.append(point)
@@ -59,10 +95,11 @@ def play(file: IO[bytes], name: str) -> Playback:
         reports=reader.reports,
         lost_reports=reader.lost,
         damage=reader.damage,
-        duration_s=point.time_s if point else 0.0,
+        duration_s=tape.time_s,
         verdict_shares={key: verdicts[key] / max(verdicts.total(), 1) for key in Verdict},
         finding=finding(point.status, diagnose(point.status)) if point else None,
         timeline=timeline,
+        decisions=tape.decisions,
     )
 
 
@@ -71,19 +108,19 @@ def _is_news(point: Point, last: Point) -> bool:
     return changed or point.time_s // _POINT_INTERVAL_S > last.time_s // _POINT_INTERVAL_S
 
 
-def _replayed(reader: RecordingReader, name: str) -> Iterator[tuple[int, PathStatus]]:
-    try:
-        yield from replay(_reports(reader, name))
-    except OverflowError:
-        reader.damage = f"line {reader.reports + 1} holds a number that is out of range"
-        reader.reports -= 1
-
-
 def _reports(reader: RecordingReader, name: str) -> Iterator[Report]:
     """Columns that this release does not know are ignored, and those it added take defaults."""
     known = [field for field in Report._fields if field in reader.header.fields]
     missing = [field for field in Report._fields if field not in {*known, *Report._field_defaults}]
     if missing:
         raise WarpproxyError(f"{name} lacks the column {missing[0]}: record it again")
+    latest_us = 0
     for row in reader.rows():
+        if any(row[field] >> _BITS[field] for field in known):
+            reader.reject("holds a number that is out of range")
+            return
+        if row["time_us"] < latest_us - _MOST_DISORDER_US:
+            reader.reject("goes back in time")
+            return
+        latest_us = max(latest_us, row["time_us"])
         yield Report(**{field: row[field] for field in known})

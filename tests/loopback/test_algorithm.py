@@ -2,9 +2,11 @@
 
 import errno
 import os
+import platform
 import re
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,11 +14,20 @@ import pytest
 from support import require_programs, require_root, wait_until
 from support.wires import assert_works, direct_wire, forward_wire
 from warpbench.proxy_process import installed_script
-from warpproxy.congestion import CongestionControl
+from warpproxy.congestion import CongestionControl, remove_stale
 from warpproxy.congestion.kernel import libbpf, stale
 from warpproxy.errors import WarpproxyError
 
 WARP = ("--congestion", "warp")
+# A flag that this kernel does not know, as one before 6.4 does not know BPF_F_LINK.
+WITHOUT_LINKS = """
+import sys
+from warpproxy.congestion.kernel import libbpf, program
+libbpf.BPF_F_LINK = 1 << 30
+held = program.Program()
+print(held.name.decode(), flush=True)
+sys.stdin.read()
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -131,3 +142,29 @@ def test_a_sandbox_that_forbids_the_name_socket_is_a_reason_to_fall_back(monkeyp
     assert "AF_UNIX" in control.fallback_reason
     with pytest.raises(WarpproxyError, match="AF_UNIX"):
         CongestionControl("warp")
+
+
+def test_a_vendors_kernel_is_judged_by_its_features_and_not_its_version(monkeypatch):
+    monkeypatch.setattr(platform, "release", lambda: "5.14.0-427.13.1.el9_4.x86_64")
+    control = CongestionControl("auto")
+    control.close()
+    assert (control.algorithm, control.fallback_reason) == ("warp", None)
+
+
+def test_without_links_it_runs_and_a_killed_pods_algorithm_is_removed_from_outside():
+    command = ["unshare", "--net", sys.executable, "-c", WITHOUT_LINKS]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as pod:
+        try:
+            name = pod.stdout.readline().strip()
+            assert name.decode() not in remove_stale()
+            assert name in stale.registered_names()
+            descriptors = Path(f"/proc/{pod.pid}/fdinfo").iterdir()
+            assert not any("link_id" in each.read_text() for each in descriptors)
+        finally:
+            pod.kill()
+
+    def is_gone():
+        remove_stale()
+        return name not in stale.registered_names()
+
+    wait_until(is_gone)

@@ -4,6 +4,7 @@ import os
 import socket
 from ipaddress import IPv6Address
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -83,3 +84,11 @@ def test_any_two_readings_make_a_report_that_the_engine_takes(before, after):
     report = difference(parse(before), parse(after), Report(10**9, span_us=1000))
     assert all(0 <= count < 2**32 for count in report[2:])
     Engine(steers=False).take(report)
+
+
+@pytest.mark.parametrize(("overtaken", "is_flagged"), [(0, False), (2, False), (10, True)])
+def test_reordering_is_judged_by_the_span_alone(overtaken, is_flagged):
+    """Of 100 packets, after a terabyte."""
+    before = parse(b"")._replace(segment_bytes=1448, acked_bytes=10**12, reordered_packets=500)
+    after = before._replace(acked_bytes=10**12 + 144_800, reordered_packets=500 + overtaken)
+    assert bool(difference(before, after, Report(0)).flags & ReportFlag.REORDERED) == is_flagged

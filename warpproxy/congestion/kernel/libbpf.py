@@ -4,11 +4,14 @@ import ctypes
 import os
 import platform
 import struct
+from collections.abc import Iterator
 from ctypes import c_char_p, c_int, c_size_t, c_uint32, c_void_p
 from functools import cache
+from typing import NamedTuple
 
 BPF_F_LINK = 1 << 13
 
+_MAP_CREATE = 0
 _MAP_LOOKUP_ELEM = 1
 _MAP_DELETE_ELEM = 3
 _MAP_GET_NEXT_ID = 12
@@ -16,7 +19,10 @@ _MAP_GET_FD_BY_ID = 14
 _OBJ_GET_INFO_BY_FD = 15
 _LINK_CREATE = 28
 _ATTACH_STRUCT_OPS = 44
+_MAP_TYPE_ARRAY = 2
 _MAP_TYPE_STRUCT_OPS = 26
+# Of struct bpf_map_info: the type, the size of a value, and the name.
+_MAP_INFO = struct.Struct("I8xI8x16s")
 _SYS_BPF = {"x86_64": 321, "aarch64": 280}
 
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
@@ -51,7 +57,7 @@ def last_error() -> OSError:
     return OSError(code, os.strerror(code))
 
 
-def _bpf(command: int, layout: str, *fields: int) -> tuple[int, bytes]:
+def _bpf(command: int, layout: str, *fields: int | bytes) -> tuple[int, bytes]:
     """The call's result, and its attributes as the kernel left them."""
     attributes = ctypes.create_string_buffer(struct.pack(layout, *fields), 128)
     libc = ctypes.CDLL(None, use_errno=True)
@@ -65,31 +71,46 @@ def create_struct_ops_link(map_fd: int) -> int:
     return _bpf(_LINK_CREATE, "III", map_fd, 0, _ATTACH_STRUCT_OPS)[0]
 
 
-def struct_ops_values() -> dict[int, bytes]:
-    """Every struct_ops map on the host by its id, with its value. Needs CAP_SYS_ADMIN."""
-    values: dict[int, bytes] = {}
+def create_named_map(name: bytes) -> int:
+    """The smallest map there is. It goes when its descriptor closes."""
+    return _bpf(_MAP_CREATE, "IIII12x16s", _MAP_TYPE_ARRAY, 4, 4, 1, name)[0]
+
+
+class Map(NamedTuple):
+    id: int
+    name: bytes
+    #: Empty for every other type of map.
+    struct_ops_value: bytes
+
+
+def host_maps() -> Iterator[Map]:
+    """Every map on the host, in every namespace, oldest first. Needs CAP_SYS_ADMIN."""
     map_id = 0
     while True:
         try:
             (map_id,) = struct.unpack_from("I", _bpf(_MAP_GET_NEXT_ID, "I", map_id)[1], 4)
         except FileNotFoundError:
-            return values
+            return
         try:
             fd = _bpf(_MAP_GET_FD_BY_ID, "I", map_id)[0]
         except FileNotFoundError:
             continue
         try:
-            info = ctypes.create_string_buffer(16)
-            _bpf(_OBJ_GET_INFO_BY_FD, "IIQ", fd, len(info), ctypes.addressof(info))
-            map_type, _, _, value_bytes = struct.unpack("IIII", info.raw)
-            if map_type == _MAP_TYPE_STRUCT_OPS:
-                key, value = c_uint32(0), ctypes.create_string_buffer(value_bytes)
-                _bpf(
-                    _MAP_LOOKUP_ELEM, "IxxxxQQ", fd, ctypes.addressof(key), ctypes.addressof(value)
-                )
-                values[map_id] = value.raw
+            found = _describe(map_id, fd)
         finally:
             os.close(fd)
+        yield found
+
+
+def _describe(map_id: int, fd: int) -> Map:
+    info = ctypes.create_string_buffer(_MAP_INFO.size)
+    _bpf(_OBJ_GET_INFO_BY_FD, "IIQ", fd, len(info), ctypes.addressof(info))
+    map_type, value_bytes, name = _MAP_INFO.unpack(info.raw)
+    if map_type != _MAP_TYPE_STRUCT_OPS:
+        return Map(map_id, name.rstrip(b"\0"), b"")
+    key, value = c_uint32(0), ctypes.create_string_buffer(value_bytes)
+    _bpf(_MAP_LOOKUP_ELEM, "IxxxxQQ", fd, ctypes.addressof(key), ctypes.addressof(value))
+    return Map(map_id, name.rstrip(b"\0"), value.raw)
 
 
 def unregister_struct_ops(map_id: int) -> None:

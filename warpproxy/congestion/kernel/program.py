@@ -3,8 +3,6 @@
 import errno
 import mmap
 import os
-import platform
-import re
 import socket
 from contextlib import ExitStack
 from ctypes import CDLL
@@ -17,18 +15,12 @@ from warpproxy.errors import WarpproxyError
 
 KERNEL_TYPES = Path("/sys/kernel/btf/vmlinux")
 PLACEHOLDER_NAME = b"warp_unnamed___"
-OLDEST_KERNEL = (6, 1)
-FIRST_KERNEL_WITH_LINKS = (6, 4)
 # Bounds what a crash loop can leak on a kernel without links: about 3 MB each.
 MOST_STALE_REGISTRATIONS = 16
 
 
 class BpfUnavailableError(WarpproxyError):
     """The algorithm cannot run here. The message says why, and what would help."""
-
-
-def kernel_version() -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d+", platform.release())[:2])
 
 
 def _read_object(name: bytes) -> bytes:
@@ -53,8 +45,8 @@ def _refusal(error: OSError) -> BpfUnavailableError:
             "not allowed to load eBPF: run as root, or with CAP_NET_ADMIN, CAP_BPF and CAP_PERFMON"
         )
     return BpfUnavailableError(
-        f"the kernel refused the eBPF algorithm ({error.strerror}): check that the process has "
-        "CAP_NET_ADMIN, CAP_BPF and CAP_PERFMON, or set WARPPROXY_DEBUG_BPF=1 to see why"
+        f"the kernel refused the eBPF algorithm ({error.strerror}): it needs the eBPF features of "
+        "Linux 6.1, and CAP_NET_ADMIN, CAP_BPF and CAP_PERFMON. WARPPROXY_DEBUG_BPF=1 shows why"
     )
 
 
@@ -78,8 +70,6 @@ class Program:
     """The algorithm, registered under a name of its own until `close`."""
 
     def __init__(self) -> None:
-        if kernel_version() < OLDEST_KERNEL:
-            raise BpfUnavailableError(f"Linux {platform.release()} is too old: use 6.1 or later")
         try:
             library = libbpf.load()
         except (OSError, AttributeError):
@@ -90,12 +80,31 @@ class Program:
             self.name, witness = _claim_name()
             stack.enter_context(witness)
             try:
-                self._load(library, stack)
+                # The second witness. It must outlast the registration at both ends.
+                stack.callback(os.close, libbpf.create_named_map(self.name))
+                stack.enter_context(self._register(library))
             except OSError as error:
                 raise _refusal(error) from None
             self._stack = stack.pop_all()
 
-    def _load(self, library: CDLL, stack: ExitStack) -> None:
+    def _register(self, library: CDLL) -> ExitStack:
+        """A link dies with the process, so that even kill -9 leaves nothing registered.
+
+        Vendors backport links, so a version says nothing: a kernel without them refuses the flag.
+        """
+        try:
+            return self._load(library, linked=True)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+        return self._load(library, linked=False)
+
+    def _load(self, library: CDLL, *, linked: bool) -> ExitStack:
+        with ExitStack() as stack:
+            self._attach(library, stack, linked=linked)
+            return stack.pop_all()
+
+    def _attach(self, library: CDLL, stack: ExitStack, *, linked: bool) -> None:
         image = _read_object(self.name)
         handle = library.bpf_object__open_mem(image, len(image), None)
         if not handle:
@@ -105,8 +114,6 @@ class Program:
             library.bpf_object__find_map_by_name(handle, name)
             for name in (b"warp", b"warp_board", b"warp_reports")
         )
-        # A link dies with the process, so that even kill -9 leaves nothing registered.
-        linked = kernel_version() >= FIRST_KERNEL_WITH_LINKS
         if linked:
             library.bpf_map__set_map_flags(algorithm, libbpf.BPF_F_LINK)
         if library.bpf_object__load(handle):

@@ -1,4 +1,9 @@
-"""Registrations that dead proxies left behind. Only kernels before 6.4 keep any."""
+"""Registrations that dead proxies left behind. Only kernels without links, before 6.4, keep any.
+
+A live proxy holds two witnesses under its algorithm's name, and both go with the process. An
+abstract socket is seen by anyone in its network namespace. A map is seen from every namespace,
+with CAP_SYS_ADMIN, and so also after a pod's namespace has gone.
+"""
 
 import contextlib
 import errno
@@ -11,8 +16,10 @@ from pathlib import Path
 from warpproxy.congestion.kernel import libbpf
 
 AVAILABLE = Path("/proc/sys/net/ipv4/tcp_available_congestion_control")
-# Six digits name the network namespace, and four the proxy.
-_NAME = re.compile(rb"warp_[0-9a-f]{10}")
+# Six digits name the network namespace, and the rest the proxy. The first release held no map,
+# and had a digit in place of the m.
+_NAME = re.compile(rb"warp_[0-9a-f]{6}[0-9a-fm][0-9a-f]{3}")
+_NAME_WITH_MAP = re.compile(rb"warp_.{6}m.{3}")
 
 
 def _namespace_prefix() -> bytes:
@@ -20,7 +27,6 @@ def _namespace_prefix() -> bytes:
 
 
 def _bind(name: bytes) -> socket.socket | None:
-    """An abstract socket lives as long as its process, and is seen in its namespace alone."""
     witness = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     try:
         witness.bind(b"\0warpproxy/" + name)
@@ -36,7 +42,7 @@ def claim_name() -> tuple[bytes, socket.socket]:
     """A name for the algorithm, and the socket that shows its owner to be alive."""
     taken = registered_names()
     while True:
-        name = _namespace_prefix() + secrets.token_hex(2).encode()
+        name = _namespace_prefix() + b"m%03x" % secrets.randbits(12)
         if name not in taken and (witness := _bind(name)):
             return name, witness
 
@@ -49,7 +55,7 @@ def registered_names() -> list[bytes]:
 
 
 def stale_names() -> list[bytes]:
-    """Of this network namespace. Whether a proxy in another one lives cannot be seen from here."""
+    """Of this network namespace."""
     stale = []
     for name in registered_names():
         if name.startswith(_namespace_prefix()) and (witness := _bind(name)):
@@ -60,13 +66,17 @@ def stale_names() -> list[bytes]:
 
 def remove_stale() -> list[str]:
     """Unregister them, and name those that went. Without CAP_SYS_ADMIN none does."""
-    stale, removed = stale_names(), []
-    if not stale:
+    # The names are read first: the map of each was made before it was registered.
+    stale, removed = set(stale_names()), []
+    with_map = set(filter(_NAME_WITH_MAP.fullmatch, registered_names()))
+    if not stale | with_map:
         return []
     with contextlib.suppress(PermissionError):
-        for map_id, value in libbpf.struct_ops_values().items():
-            for name in (name for name in stale if name in value):
+        maps = list(libbpf.host_maps())
+        stale |= with_map - {each.name for each in maps}
+        for each in maps:
+            for name in (name for name in stale if name in each.struct_ops_value):
                 with contextlib.suppress(OSError):
-                    libbpf.unregister_struct_ops(map_id)
+                    libbpf.unregister_struct_ops(each.id)
                     removed.append(name.decode())
     return removed

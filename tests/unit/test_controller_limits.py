@@ -6,12 +6,19 @@ import pytest
 
 from support.simulator import REORDER, start
 from warpproxy.congestion import PathLimit
+from warpproxy.congestion.limits import Limits
 
 
 def limit(network, mbps=None, loss_pct=None):
     return PathLimit(
         ip_network(network), mbps and mbps * 1e6, None if loss_pct is None else loss_pct / 100
     )
+
+
+def set_limits(proxy, *limits):
+    proxy.engine.set_limits(Limits(limits))
+    for path_id in proxy.engine.path_ids():
+        proxy.engine.apply_limits(path_id)
 
 
 def settled_mbps(simulation, flows, after_s=3):
@@ -26,20 +33,19 @@ def settled_mbps(simulation, flows, after_s=3):
 )
 def test_max_rate_holds_for_all_of_a_peers_flows_together(link, mbps, flows):
     simulation, proxy = start(link)
-    proxy.engine.set_limits([limit("10.0.0.0/8", mbps)])
+    set_limits(proxy, limit("10.0.0.0/8", mbps))
     goodputs_mbps = settled_mbps(simulation, [simulation.connect(proxy) for _ in range(flows)])
     assert 0.7 * mbps < sum(goodputs_mbps) < 1.1 * mbps
 
 
 def test_the_longest_prefix_that_sets_a_rate_applies():
     simulation, proxy = start({})
-    proxy.engine.set_limits(
-        [
-            limit("10.0.0.0/29", 10),
-            limit("10.0.0.2/32", 20),
-            limit("10.0.0.3/32", loss_pct=5),
-            limit("::/0", 1),
-        ]
+    set_limits(
+        proxy,
+        limit("10.0.0.0/29", 10),
+        limit("10.0.0.2/32", 20),
+        limit("10.0.0.3/32", loss_pct=5),
+        limit("::/0", 1),
     )
     flows = [simulation.connect(proxy, peer=peer) for peer in (2, 3, 9)]
     own_mbps, inherited_mbps, free_mbps = settled_mbps(simulation, flows)
@@ -52,16 +58,16 @@ def test_a_change_of_max_rate_reaches_a_live_flow():
     simulation, proxy = start({})
     flows = [simulation.connect(proxy)]
     assert settled_mbps(simulation, flows)[0] > 80
-    proxy.engine.set_limits([limit("10.0.0.0/8", 10)])
+    set_limits(proxy, limit("10.0.0.0/8", 10))
     assert settled_mbps(simulation, flows, 0.3)[0] == pytest.approx(10, rel=0.1)
     assert simulation.paths(proxy)[0].limited_by == "operator"
-    proxy.engine.set_limits([])
+    set_limits(proxy)
     assert settled_mbps(simulation, flows)[0] > 80
 
 
 def test_max_rate_holds_while_the_control_thread_is_frozen():
     simulation, proxy = start({})
-    proxy.engine.set_limits([limit("10.0.0.0/8", 10)])
+    set_limits(proxy, limit("10.0.0.0/8", 10))
     flows = [simulation.connect(proxy)]
     simulation.advance(2)
     proxy.frozen = True
@@ -71,9 +77,9 @@ def test_max_rate_holds_while_the_control_thread_is_frozen():
 def test_loss_above_max_loss_is_taken_for_congestion():
     simulation, proxy = start({"loss": 3})
     flows = [simulation.connect(proxy)]
-    proxy.engine.set_limits([limit("10.0.0.0/8", loss_pct=0.5), limit("10.0.0.2/32", loss_pct=8)])
+    set_limits(proxy, limit("10.0.0.0/8", loss_pct=0.5), limit("10.0.0.2/32", loss_pct=8))
     [tolerant_mbps] = settled_mbps(simulation, flows, 5)
-    proxy.engine.set_limits([limit("10.0.0.0/8", loss_pct=0.5)])
+    set_limits(proxy, limit("10.0.0.0/8", loss_pct=0.5))
     [cautious_mbps] = settled_mbps(simulation, flows, 10)
     assert tolerant_mbps > 70
     assert 0 < cautious_mbps < 0.7 * tolerant_mbps

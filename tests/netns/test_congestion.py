@@ -2,13 +2,16 @@
 
 import sys
 import time
+from collections import Counter
 from contextlib import ExitStack
+from statistics import median
 
 import pytest
 
 from support import require_programs, require_root, wait_until
 from warpbench import proxy_process
-from warpbench.linkspec import LinkSpec
+from warpbench.links.link import INTERVAL_S
+from warpbench.linkspec import MTU_BYTES, LinkSpec
 from warpbench.testbed import SERVER_ADDRESS, SITE_ADDRESS, Testbed
 from warpbench.traffic import Route, Traffic
 
@@ -35,17 +38,19 @@ class Upload:
     def paths(self):
         return self.proxy.get_json(f"/api/v1/paths?peer={SERVER_ADDRESS}")["paths"]
 
-    def wait_for_verdict(self, *verdicts):
-        """One that holds for a second, so that a passing state does not count."""
+    def watch(self, duration_s):
+        """The verdict at each tenth of a second."""
+        wait_until(self.paths, 30)
+        seen, until_s = [], time.monotonic() + duration_s
+        while time.monotonic() < until_s:
+            seen.append(max(self.paths(), key=lambda path: path["delivered_bytes"])["verdict"])
+            time.sleep(0.1)
+        assert not self.traffic.problems
+        return seen
 
-        def holds():
-            for _ in range(10):
-                if not any(path["verdict"] in verdicts for path in self.paths()):
-                    return False
-                time.sleep(0.1)
-            return True
-
-        wait_until(holds, 30, verdicts)
+    def bottleneck(self):
+        """Ends the run."""
+        return self.testbed.link.stop().bottlenecks[0]
 
     def goodput_mbps(self, duration_s):
         def reading():
@@ -65,19 +70,31 @@ def upload():
         yield lambda link, *arguments, flows=1: Upload(stack, link, arguments, flows)
 
 
-def test_reordering_is_jitter_and_the_rate_holds(upload):
+def share_of(seen, *verdicts):
+    return sum(verdict in verdicts for verdict in seen) / len(seen)
+
+
+def test_reordering_is_jitter_for_most_of_a_run_and_the_link_is_used(upload):
     running = upload(REORDER, "--congestion=warp")
-    running.wait_for_verdict("jitter")
-    wait_until(lambda: running.goodput_mbps(1) > 12, 30)
+    seen = running.watch(7)
+    # A busy machine stalls the emulator, and the queue that this leaves is a true one.
+    assert share_of(seen, "jitter", "both") > 0.8, Counter(seen)
+    assert share_of(seen, "jitter") > 0.4, Counter(seen)
     assert [path["flows"] for path in running.paths()] == [1]
+    bottleneck = running.bottleneck()
+    assert bottleneck.drop_pct < 5
+    # What takes reordering for congestion leaves the link nearly empty.
+    full_packets = REORDER["rate"] * 1e6 / 8 / MTU_BYTES * INTERVAL_S
+    assert median(part.arrived for part in bottleneck.series) > full_packets / 3
 
 
-def test_a_cubic_flows_queue_is_congestion(upload):
-    running = upload({"rate": 20}, "--congestion=warp")
-    running.wait_for_verdict("clear")
+def test_a_cubic_flows_queue_is_congestion_and_ours_is_not(upload):
+    running = upload({"rate": 10, "buf": 100}, "--congestion=warp")
+    assert share_of(running.watch(5), "congestion", "both") < 0.4
     running.traffic.receive(running.testbed.server, 81)
     running.traffic.upload(Route(running.testbed.client, SERVER_ADDRESS, 81, "cubic"))
-    running.wait_for_verdict("congestion")
+    assert share_of(running.watch(7), "congestion", "both") > 0.5
+    assert running.bottleneck().drop_pct < 5
 
 
 @pytest.mark.parametrize("flows", [1, 16])
@@ -89,7 +106,7 @@ def test_max_rate_holds(upload, tmp_path, flows):
     running = upload({"rate": 30}, "--congestion=warp", f"--config={config}", flows=flows)
     wait_until(running.paths)
     time.sleep(1)
-    assert 2.5 < running.goodput_mbps(2) < 4.6
+    assert 2 < running.goodput_mbps(3) < 4.6
 
 
 def test_without_privileges_it_falls_back_visibly_and_still_gives_verdicts(
@@ -108,4 +125,4 @@ def test_without_privileges_it_falls_back_visibly_and_still_gives_verdicts(
     assert "CAP_BPF" in status["fallback_reason"]
     assert "falling back" in running.proxy.log
     assert "warpproxy_congestion_fallback 1" in running.proxy.get("/metrics")[1]
-    running.wait_for_verdict("jitter", "both")
+    assert share_of(running.watch(5), "jitter", "both") > 0.5

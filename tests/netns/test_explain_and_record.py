@@ -26,7 +26,7 @@ def test_a_jittery_path_is_explained_recorded_and_replayed(start_proxy, tmp_path
         wait_until(lambda: "Jitter, not congestion" in run("explain"), 30)
         [path] = proxy.get_json(f"/api/v1/paths?peer={SERVER_ADDRESS}")["paths"]
         assert proxy.get_json(f"/api/v1/paths/{path['id']}/history")["samples"]
-        assert SERVER_ADDRESS in run("record", SERVER_ADDRESS, "--duration=3", f"--output={file}")
+        assert SERVER_ADDRESS in run("record", SERVER_ADDRESS, "--duration=5", f"--output={file}")
 
     whole = run_script("warpproxy", "replay", file, "--json")
     assert (whole.stdout, whole.stderr) == (
@@ -36,6 +36,8 @@ def test_a_jittery_path_is_explained_recorded_and_replayed(start_proxy, tmp_path
     result = json.loads(whole.stdout)
     assert result["complete"]
     assert result["verdict_shares"]["jitter"] > 0.3
+    assert result["decisions"]
+    assert not any("advice" in decision["reason"] for decision in result["decisions"])
 
     file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
     cut = run_script("warpproxy", "replay", file)

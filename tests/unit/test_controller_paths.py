@@ -57,7 +57,6 @@ def test_a_flow_with_little_to_send_teaches_nothing_about_capacity(link):
 
 
 @pytest.mark.parametrize("link", [{}, REORDER], ids=str)
-@pytest.mark.xfail(reason="the controller misses this on some seeds", strict=False)
 def test_sixteen_flows_are_one_path(link):
     simulation, proxy = start(link)
     flows = [simulation.connect(proxy, after_s=number / 100) for number in range(16)]

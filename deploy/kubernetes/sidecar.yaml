@@ -17,11 +17,6 @@ spec:
         kubectl.kubernetes.io/default-container: app
     spec:
       terminationGracePeriodSeconds: 60
-      # From Kubernetes 1.32 these are allowed, and they bound the proxy's window:
-      # securityContext:
-      #   sysctls:
-      #     - {name: net.ipv4.tcp_wmem, value: "4096 16384 33554432"}
-      #     - {name: net.ipv4.tcp_rmem, value: "4096 131072 33554432"}
       containers:
         # First, so that its hook holds the application for up to 10 s, until the proxy is ready.
         # No probes: a failing one would make the whole pod unready. In a Job, move it to

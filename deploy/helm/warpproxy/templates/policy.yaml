@@ -5,7 +5,6 @@ metadata:
   name: {{ .Release.Name }}
 spec:
   failurePolicy: Ignore
-  # Again after other injectors would be too late to step aside, so meshes are known by their labels.
   reinvocationPolicy: Never
   matchConstraints:
     resourceRules:
@@ -26,7 +25,8 @@ spec:
       expression: object.metadata.labels
     - name: namespaceLabels
       expression: namespaceObject.metadata.?labels.orValue({})
-    # Where the sidecar would get the pod refused, or would harm it.
+    # Where the sidecar would get the pod refused, or would harm it. Webhooks run after policies,
+    # so a mesh is known by the labels that ask for its sidecar.
     - name: obstacle
       expression: >-
         variables.containers.exists(c, c.name == "warpproxy") ? "it has the sidecar already" :

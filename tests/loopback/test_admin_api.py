@@ -181,7 +181,7 @@ def test_explain_and_top(admin):
     assert run("explain").stdout == (
         "10.0.0.2 (the straggler): Jitter, not congestion: the RTT varies by 11 ms while its floor "
         "stays near the base of 40 ms, with 0.5% loss (confidence 90%). warpproxy holds its window "
-        "and paces at about 96 Mbit/s.\n"
+        "and paces at about 96 Mbit/s.\nThe uplink may be full. No bottleneck has been found yet.\n"
     )
     [own] = json.loads(run("explain", "localhost", "--json").stdout)["paths"]
     assert (own["id"], own["local"]) == (1, True)

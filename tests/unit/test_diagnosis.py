@@ -10,6 +10,7 @@ from warpproxy.admin.survey import DeliveryRate
 from warpproxy.congestion import Limiter, Verdict
 from warpproxy.diagnosis import units
 from warpproxy.diagnosis.explanation import Sender, action, finding
+from warpproxy.diagnosis.increases import Increases
 from warpproxy.diagnosis.paths import Diagnosis, diagnose, rank
 from warpproxy.diagnosis.site import bottleneck_finding, find_trouble, find_uplink
 
@@ -75,6 +76,7 @@ def test_the_uplink_is_the_bottleneck_that_most_peers_share():
     assert uplink_of((1, False), (7, True)) == ("full", 2)
     assert uplink_of((1, True), (7, False)) == ("not_full", 2)
     assert uplink_of((1, True), (1, False)) == ("not_full", None)
+    assert uplink_of((1, True), (1, True)) == ("unknown", None)
 
 
 def test_a_full_lan_is_not_the_uplink():
@@ -104,6 +106,12 @@ def test_a_lone_peer_is_not_measured_against_our_own_client(lone):
     paths = [make_path(1, **lone), make_path(2, **FULL)]
     assert rank(paths).straggler
     assert rank(paths, is_inside=lambda path: path.id == 2).straggler is None
+
+
+def test_a_path_that_is_missing_from_one_look_is_not_counted_twice():
+    increases = Increases()
+    looks = ([make_path(1, delivered_bytes=900)], [], [make_path(1, delivered_bytes=1000)])
+    assert [each.delivered_bytes for paths in looks for each in increases.look(paths)] == [900, 100]
 
 
 def test_the_delivery_rate_is_steady_although_acknowledgements_come_in_bursts():

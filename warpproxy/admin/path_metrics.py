@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from warpproxy.admin.link import ProxyLink
 from warpproxy.congestion import Limiter, Verdict
+from warpproxy.diagnosis.increases import Increases
 from warpproxy.diagnosis.paths import Diagnosis, RankedPath, Ranking
 
 _LABELS = ("peer", "path")
@@ -63,7 +64,7 @@ class PathCollector(Collector):
         self._link = link
         self._slots = SeriesSlots()
         self._totals: Counter[str] = Counter()
-        self._counted: dict[str, dict[int, int]] = {}
+        self._increases = Increases()
 
     def collect(self) -> Iterator[Metric]:
         ranking = self._link.survey().ranking
@@ -86,11 +87,10 @@ class PathCollector(Collector):
         yield GaugeMetricFamily(
             "warpproxy_idle_paths", "Paths with a model and no traffic.", len(paths) - len(busy)
         )
+        # Sums of increases, so that a total does not fall when a path expires.
+        increases = list(self._increases.look(entry.status for entry in paths))
         for name, text in _COUNTERS:
-            # Sums of increases, so that a total does not fall when a path expires.
-            before = self._counted.get(name, {})
-            now = self._counted[name] = {e.status.id: getattr(e.status, name) for e in paths}
-            self._totals[name] += sum(max(now[key] - before.get(key, 0), 0) for key in now)
+            self._totals[name] += sum(getattr(each, name) for each in increases)
             yield CounterMetricFamily(
                 f"warpproxy_{name}", f"{text}, on all paths.", self._totals[name]
             )

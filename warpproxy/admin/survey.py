@@ -10,6 +10,7 @@ from ipaddress import ip_address
 from warpproxy.admin.interfaces import is_own_address
 from warpproxy.config import Config
 from warpproxy.congestion import BottleneckStatus, PathStatus
+from warpproxy.diagnosis.increases import Increases
 from warpproxy.diagnosis.lan import is_on_lan
 from warpproxy.diagnosis.paths import Ranking, rank
 from warpproxy.diagnosis.site import Trouble, Uplink, find_trouble, find_uplink
@@ -38,13 +39,12 @@ class Survey:
 
 class DeliveryRate:
     def __init__(self) -> None:
-        self._counted: dict[int, int] = {}
+        self._increases = Increases()
         self._total_bytes = 0
         self._looks: deque[tuple[float, int]] = deque()
 
     def look(self, paths: Sequence[PathStatus], now_s: float) -> float:
-        before, self._counted = self._counted, {path.id: path.delivered_bytes for path in paths}
-        self._total_bytes += sum(max(n - before.get(key, 0), 0) for key, n in self._counted.items())
+        self._total_bytes += sum(each.delivered_bytes for each in self._increases.look(paths))
         looks = self._looks
         while looks and (
             now_s - looks[0][0] > _LONGEST_WINDOW_S

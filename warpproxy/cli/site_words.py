@@ -3,7 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-_OPENINGS = {"full": "The uplink is full", "not_full": "The uplink is not full"}
+_OPENINGS = {
+    "full": "The uplink is full",
+    "not_full": "The uplink is not full",
+    "unknown": "The uplink may be full",
+}
 
 
 def site_in_words(status: dict[str, Any]) -> Iterator[str]:

@@ -70,6 +70,9 @@ def find_uplink(ranking: Ranking, bottlenecks: Mapping[int, BottleneckStatus]) -
     widest = bottlenecks[max(behind, key=lambda key: (behind[key], bottlenecks[key].is_full, -key))]
     if behind[widest.id] == 1 and len(behind) > 1:
         full = sum(bottlenecks[key].is_full for key in behind)
+        if full == len(behind):
+            words = f"A full link holds back all {full} busy peers, and it may be the same one."
+            return Uplink(UplinkState.UNKNOWN, words)
         words = f"The {len(behind)} busy peers share no bottleneck, and {full} fill their own."
         return Uplink(UplinkState.NOT_FULL, words)
     words = bottleneck_finding(widest)

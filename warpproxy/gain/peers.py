@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from warpproxy.congestion import PathStatus, Verdict
+from warpproxy.diagnosis.increases import Increases
 
 
 @dataclass(slots=True)
@@ -34,23 +35,18 @@ class PeerTotals:
 
 
 class PeerWatch:
-    """Turns the paths' running totals into increases."""
-
     def __init__(self) -> None:
-        self._counted: dict[int, tuple[int, int]] = {}
+        self._increases = Increases()
 
     def look(self, paths: Iterable[PathStatus]) -> dict[str, PeerTotals]:
-        before, self._counted = self._counted, {}
+        """What each peer has got since the last look."""
         peers: dict[str, PeerTotals] = defaultdict(PeerTotals)
-        for path in paths:
-            self._counted[path.id] = path.delivered_bytes, path.retransmitted_packets
-            counted_bytes, counted_packets = before.get(path.id, (0, 0))
-            new_bytes = path.delivered_bytes - counted_bytes
-            if new_bytes <= 0:
+        for path, new_bytes, new_packets in self._increases.look(paths):
+            if not new_bytes:
                 continue
             totals = peers[path.peer]
             totals.bytes += new_bytes
-            totals.retransmitted_packets += max(path.retransmitted_packets - counted_packets, 0)
+            totals.retransmitted_packets += new_packets
             totals.congested_bytes += new_bytes * (
                 path.verdict in (Verdict.CONGESTION, Verdict.BOTH)
             )

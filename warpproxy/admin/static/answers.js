@@ -91,7 +91,7 @@ export function showBottlenecks({ bottlenecks, total }) {
 function showUplink({ state, summary, bottleneck }) {
   const isQueued = ["congestion", "both"].includes(bottleneck?.verdict);
   const tone = { full: isQueued ? "congestion" : "capped", not_full: "healthy" }[state];
-  showTile("uplink", { full: "Yes", not_full: "No", idle: "Idle" }[state] ?? "Not known", summary, tone);
+  showTile("uplink", { full: "Yes", not_full: "No", idle: "Idle" }[state] ?? "Perhaps", summary, tone);
 }
 
 function showTrouble({ scope, summary, worst }) {

@@ -111,7 +111,7 @@ def test_the_first_screen_answers_three_questions(browser, admin):
     says(browser, "#bottlenecks table", "new: why")
 
     markup = "<img src=x>"
-    admin.paths = [make_path(1), make_path(99, **SLOW_RECEIVER, peer=markup)]
+    admin.paths = [*admin.paths, make_path(99, **SLOW_RECEIVER, peer=markup)]
     shows(browser, "#trouble b", [markup])
     assert each(browser, "main img") == []
     loaded = browser.execute_script("return performance.getEntriesByType('resource')")

@@ -45,7 +45,7 @@ def test_its_fixes_fix(network):
     assert kernel_state(site) == before
     assert verdicts(findings, *checks) == {
         "forwarding": ["fail"],
-        "buffers": ["warn"],
+        "buffers": ["ok"],
         "SYN cookies": ["fail"],
         "firewall": ["warn", "warn"],
         "leftovers": ["warn"],
@@ -54,7 +54,7 @@ def test_its_fixes_fix(network):
     }
 
     for finding in findings:
-        if finding["check"] in ("forwarding", "buffers", "SYN cookies"):
+        if finding["check"] in ("forwarding", "SYN cookies"):
             site.run(finding["fix"])
     site.run("nft flush ruleset")
     run_in(site, "cleanup")
@@ -64,7 +64,10 @@ def test_its_fixes_fix(network):
 
 def test_without_privileges(network):
     dropped = without_capabilities("net_admin", "bpf", "sys_admin")
+    network.site.sysctl({"net.ipv4.tcp_wmem": "4096 16384 1048576"})
     findings = doctor(network.site, "--sidecar", before=dropped)
+    (buffers,) = (each for each in findings if each["check"] == "buffers")
+    assert "tcp_wmem='4096 16384 33554432'" in buffers["fix"]
     assert verdicts(findings, "capabilities", "nftables", "eBPF") == {
         "capabilities": ["fail"],
         "nftables": ["fail"],

@@ -3,6 +3,7 @@
 import os
 import re
 import resource
+import socket
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from warpproxy.doctor.finding import Finding, Status
 _CAPABILITIES = {"NET_ADMIN": 12, "NET_RAW": 13, "SYS_ADMIN": 21, "PERFMON": 38, "BPF": 39}
 _ADVISED_BUFFER_BYTES = 32 << 20
 _ADVISED_DESCRIPTORS = 16384
+_SO_SNDBUFFORCE = 32
 
 
 def kernel(config: Config) -> Finding:
@@ -94,25 +96,33 @@ def nftables(config: Config) -> Finding:
     return Finding("nftables", Status.OK, "the kernel takes our rules")
 
 
-def limits() -> Iterator[Finding]:
+def _buffers() -> Finding:
+    """The relay sizes its own sockets, and so needs the host's limits only where it may not."""
+    with socket.socket() as probe:
+        try:
+            probe.setsockopt(socket.SOL_SOCKET, _SO_SNDBUFFORCE, _ADVISED_BUFFER_BYTES)
+        except PermissionError:
+            pass
+        else:
+            return Finding("buffers", Status.OK, "the proxy sizes its own sockets")
     sizes = {name: sysctl(f"net/ipv4/{name}") for name in ("tcp_wmem", "tcp_rmem")}
     small = {name: size for name, size in sizes.items() if size and size[2] < _ADVISED_BUFFER_BYTES}
-    if small:
-        least = min(size[2] for size in small.values())
-        # About half of a buffer is in flight; the rest is overhead and room for recovery.
-        settings = (
-            f"net.ipv4.{n}='{s[0]} {s[1]} {_ADVISED_BUFFER_BYTES}'" for n, s in small.items()
-        )
-        yield Finding(
-            "buffers",
-            Status.WARN,
-            f"{least / 2**20:.3g} MB per socket holds a flow to about "
-            f"{least / 2 * 8 / 0.1 / 1e6:.0f} Mbit/s at 100 ms",
-            f"sysctl -w {' '.join(settings)}",
-        )
-    else:
-        yield Finding("buffers", Status.OK, "sockets may grow to 32 MB")
+    if not small:
+        return Finding("buffers", Status.OK, "sockets may grow to 32 MB")
+    least = min(size[2] for size in small.values())
+    # About half of a buffer is in flight; the rest is overhead and room for recovery.
+    settings = (f"net.ipv4.{n}='{s[0]} {s[1]} {_ADVISED_BUFFER_BYTES}'" for n, s in small.items())
+    return Finding(
+        "buffers",
+        Status.WARN,
+        f"without the host's CAP_NET_ADMIN, {least / 2**20:.3g} MB per socket may hold a flow to "
+        f"about {least / 2 * 8 / 0.1 / 1e6:.0f} Mbit/s at 100 ms",
+        f"sysctl -w {' '.join(settings)}",
+    )
 
+
+def limits() -> Iterator[Finding]:
+    yield _buffers()
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     detail = f"{descriptors}, two for each flow"
     if descriptors < _ADVISED_DESCRIPTORS:

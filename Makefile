@@ -30,7 +30,7 @@ export LD_LIBRARY_PATH := $(UNPACKED)/usr/lib/$(MULTIARCH):$(UNPACKED)/lib/$(MUL
 STUB_CHECKED := $(wildcard ext/warpproxy/relay/*.pyx ext/warpbench/relaybench/*.pyx)
 
 .PHONY: demo test test-capture test-upgrade test-guest test-fleet sanitize lint clean
-.PHONY: release test-release test-kubernetes
+.PHONY: figures release test-release test-kubernetes
 
 demo:
 	@$(PYTHON) scripts/bootstrap.py $(DEMO_PACKAGES)
@@ -71,6 +71,16 @@ test-fleet:
 	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) --optional curl procps \
 		--unpack-whole keepalived
 	.venv/bin/pytest -rap tests/fleet/check_failover.py tests/fleet/check_scale_out.py $(ARGS)
+
+# The measured tables of README.md and docs/. It measures what FIGURES lacks, which for every section
+# takes hours. ARGS names sections. The section `training` needs `uv pip install torch` first.
+FIGURES ?= results/figures
+figures:
+	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) \
+		--optional busybox-static cpio iperf3 libgtp6 libosmoctrl0 libosmovty9 libsodium23 \
+		ngtcp2-client ngtcp2-server qemu-system-x86 wireguard-go wireguard-tools \
+		--unpack osmo-ggsn --unpack-whole haproxy nginx libnginx-mod-stream
+	.venv/bin/warpbench figures $(FIGURES) --measure $(ARGS)
 
 # dist/: the sdist, manylinux wheels for each Python, and a .deb. uv fetches the Pythons.
 release:

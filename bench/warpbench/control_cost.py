@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from pathlib import Path
 from typing import NamedTuple
 
 import click
@@ -16,6 +17,7 @@ from warpbench.namespaces import isolate_process
 from warpbench.proxy_process import ProxyProcess
 from warpbench.relaybench import usage
 from warpbench.relaybench.workloads import abort, stream
+from warpbench.report.saved import output_option, save_tables
 from warpbench.report.summary import Summary
 from warpbench.testbed import CLIENT_ADDRESS, SITE_ADDRESS, Testbed, peer_address
 from warpproxy.relay.budget import raise_descriptor_limit
@@ -54,14 +56,16 @@ class Cost(NamedTuple):
     help=f"Measured, after {_WARM_UP_S} s of warm-up. Default: 15.",
 )
 @markdown_option
+@output_option
 @click.option("--check", is_flag=True, help="Exit with 1 unless every target is met.")
-def command(peers: int, duration_s: int, markdown: bool, check: bool) -> None:
+def command(peers: int, duration_s: int, markdown: bool, output: Path | None, check: bool) -> None:
     """Measure the controller's CPU and memory with one bulk flow to each of many peers."""
     if raise_descriptor_limit() < (needed := 2 * peers + _SPARE_DESCRIPTORS):
         raise BenchError(f"{peers} peers need {needed} descriptors: raise `ulimit -Hn`")
     isolate_process()
     table = cost_table(measure(peers, duration_s), peers)
     show_tables([table], markdown=markdown)
+    save_tables(output, [table])
     if check and any(tone == "bad" for _, tone in table.rows):
         raise BenchError("not every target is met")
 

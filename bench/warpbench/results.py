@@ -13,6 +13,7 @@ from typing import Self
 
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 
+from warpbench.commit import measured_commit
 from warpbench.contenders import CONTENDERS
 from warpbench.errors import BenchError, first_problem, unknown
 from warpbench.links.link import LinkReport, Record
@@ -87,6 +88,8 @@ class Run(Record):
     sender: list[SenderSample]
     paths: list[PathSample]
     proxy_log: str = ""
+    #: Its own, since a file that was resumed may hold the runs of several.
+    commit: str | None = None
 
 
 class Machine(Record):
@@ -95,6 +98,7 @@ class Machine(Record):
     cpus: int
     python: str
     warpproxy: str
+    commit: str | None = None
 
     @classmethod
     def this(cls) -> Self:
@@ -104,6 +108,7 @@ class Machine(Record):
             cpus=len(os.sched_getaffinity(0)),
             python=platform.python_version(),
             warpproxy=package_version("warpproxy"),
+            commit=measured_commit(),
         )
 
 

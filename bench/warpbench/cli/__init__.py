@@ -10,6 +10,7 @@ COMMANDS = {
     "demo": "warpbench.cli.demo",
     "run": "warpbench.cli.run",
     "report": "warpbench.cli.report",
+    "figures": "warpbench.manual.cli",
     "simulate": "warpbench.sim.cli",
     "fidelity": "warpbench.sim.fidelity",
     "control-cost": "warpbench.control_cost",

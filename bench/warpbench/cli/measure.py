@@ -52,6 +52,7 @@ def measure(
 
     def keep(run: Run) -> None:
         nonlocal saved_s
+        run.commit = results.machine.commit
         results.runs.append(run)
         progress.advance(task)
         done = len(results.runs) - kept_before

@@ -16,6 +16,7 @@ from warpbench.namespaces import Namespace, connect, isolate_process
 from warpbench.packets.sites import events
 from warpbench.packets.tunnels import wait_for
 from warpbench.proxy_process import ProxyProcess
+from warpbench.report.saved import output_option, save_tables
 from warpbench.report.summary import Summary
 from warpbench.report.terminal import new_console, print_table
 
@@ -38,7 +39,8 @@ def _gtp(_: int) -> bytes:
 
 @click.command("packet-cost")
 @click.option("-d", "--duration", "duration_s", type=click.IntRange(1, 60), default=3)
-def command(duration_s: int) -> None:
+@output_option
+def command(duration_s: int, output: Path | None) -> None:
     """Measure what the packet path costs a full-size packet while it queues every one."""
     isolate_process()
     headings = ["service", "delay us", "packets/s", "queued %", "packets/s for one core"]
@@ -50,6 +52,7 @@ def command(duration_s: int) -> None:
             figures = _measure(stack, service, duration_s)
         table.rows.append(([service, *(f"{figure:,.0f}" for figure in figures)], "plain"))
     print_table(new_console(), table)
+    save_tables(output, [table])
 
 
 def _measure(stack: ExitStack, service: str, duration_s: float) -> tuple[float, ...]:

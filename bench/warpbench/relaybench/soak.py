@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import click
@@ -18,6 +19,8 @@ from warpbench.proxy_process import ProxyProcess
 from warpbench.relaybench import churn, usage
 from warpbench.relaybench.cli import congestion_option
 from warpbench.relaybench.relays import Options
+from warpbench.report.saved import output_option, save_tables
+from warpbench.report.summary import Summary
 from warpbench.testbed import CLIENT_ADDRESS, SERVER_ADDRESS, SITE_ADDRESS, Testbed
 
 PEERS = 64
@@ -83,7 +86,8 @@ def leaks(before: Sample, warm: Sample, after: Sample) -> Iterator[str]:
     help="The most connections a second. Default: 100.",
 )
 @congestion_option
-def command(duration_s: float, rate: float, congestion: str) -> None:
+@output_option
+def command(duration_s: float, rate: float, congestion: str, output: Path | None) -> None:
     """Open, close and reset flows for a long time, and fail if the proxy leaks."""
     isolate_process()
     to_nowhere = ("--forward", f"{SITE_ADDRESS}:8001={CLIENT_ADDRESS}:1", "--log-level", "error")
@@ -136,6 +140,11 @@ def command(duration_s: float, rate: float, congestion: str) -> None:
     click.echo(f"{counts.total()} flows: {dict(counts)}")
     if counts["wrong"]:
         found.append(f"{counts['wrong']} flows had the wrong bytes or ending")
+    title = f"{counts.total():,} flows in {duration_s:g} s: {'; '.join(found) or 'nothing leaked'}"
+    table = Summary(title, ["when", *Sample._fields], text_columns=1)
+    for when, sample in ("before", samples[0]), ("warm", samples[WARM_UP_SAMPLES]), ("after", last):
+        table.rows.append(([when, *(f"{value:,}" for value in sample)], "plain"))
+    save_tables(output, [table])
     if found:
         raise BenchError("; ".join(found))
     click.echo("Nothing leaked.")

@@ -31,7 +31,7 @@ def comparison_table(results: Results) -> Summary:
     table = Summary("Medians of the seeds", headings, text_columns=2)
     for name in results.scenarios:
         runs = results.runs_of(name)
-        cells = [name, _targets_cell(results, name)]
+        cells = [name, targets_cell(results, name)]
         for contender in present:
             group = runs.get(contender, [])
             cells.append(_cell(group, "goodput_mbps") + " !" * any(map(is_doubtful, group)))
@@ -48,7 +48,7 @@ def _cell(runs: list[Run], figure: str) -> str:
     return "" if value is None else format(value, COLUMNS[figure][1])
 
 
-def _targets_cell(results: Results, name: str) -> str:
+def targets_cell(results: Results, name: str) -> str:
     """A target whose figure has no column is spelled out even when it is met."""
     checks = check_targets(results.scenarios[name], results.runs_of(name))
     if missed := [check for check in checks if not check.met]:
@@ -66,4 +66,5 @@ def render_markdown(table: Summary) -> str:
     numbers = len(table.headings) - table.text_columns
     rule = "|" + "---|" * table.text_columns + "--:|" * numbers + "\n"
     rows = "".join(line(cells) for cells, _ in table.rows)
-    return f"{table.title}\n\n{line(table.headings)}{rule}{rows}" if rows else ""
+    title = f"{table.title}\n\n" if table.title else ""
+    return f"{title}{line(table.headings)}{rule}{rows}" if rows else ""

@@ -9,6 +9,7 @@ import click
 
 from warpbench.cli.report import markdown_option, show_tables
 from warpbench.errors import BenchError
+from warpbench.report.saved import output_option, save_tables
 from warpbench.report.summary import Summary, contender_label, is_doubtful
 from warpbench.results import Figures, Results, Run
 from warpbench.sim.trial import Algorithm, simulate
@@ -35,7 +36,8 @@ class Pair(NamedTuple):
 @click.command("fidelity")
 @click.argument("files", nargs=-1, required=True, type=click.Path(path_type=Path))
 @markdown_option
-def command(files: tuple[Path, ...], markdown: bool) -> None:
+@output_option
+def command(files: tuple[Path, ...], markdown: bool, output: Path | None) -> None:
     """Play the runs of `warpbench run` again in the simulator, and give its error.
 
     Use the build that measured them.
@@ -46,6 +48,7 @@ def command(files: tuple[Path, ...], markdown: bool) -> None:
     if not (pairs := list(simulated_again(results))):
         raise BenchError(f"no run can be simulated: that takes {', '.join(_MODELLED)} and data")
     show_tables([runs_table(pairs), errors_table(pairs)], markdown=markdown)
+    save_tables(output, [errors_table(pairs)])
 
 
 def simulated_again(results: Results) -> Iterator[Pair]:

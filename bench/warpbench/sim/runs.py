@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 
+from warpbench.commit import measured_commit
 from warpbench.figures import recovery_s
 from warpbench.links.link import LinkReport
 from warpbench.results import PathSample, Run, SenderSample
@@ -36,6 +37,7 @@ def simulated_run(
         seed=seed,
         algorithms=[algorithm],
         problems=[],
+        commit=measured_commit(),
         figures=outcome.figures,
         counters={},
         link=LinkReport(bottlenecks=outcome.bottlenecks),

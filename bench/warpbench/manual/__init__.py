@@ -1,0 +1,1 @@
+"""`warpbench figures`: the manual's measured tables, from results files."""

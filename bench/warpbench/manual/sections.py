@@ -1,0 +1,101 @@
+"""For each section of the manual's figures: what measures it, and which blocks it fills."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from warpbench.manual import other_tables, run_tables
+from warpbench.manual.run_tables import block
+from warpbench.report.summary import verdicts_table
+
+Draw = Callable[[Sequence[Path]], str]
+
+#: Before a command: it runs under Debian 12's kernel, which has netem and ESP.
+GUEST = "guest"
+#: In a command: the files of the section `scorecard`.
+SCORECARD_FILES = "SCORECARD"
+
+
+@dataclass(frozen=True)
+class Section:
+    #: Arguments of `warpbench`.
+    commands: Sequence[str]
+    #: By the name in the block's marker.
+    blocks: Mapping[str, Draw]
+
+
+def _drawn(name: str, command: str) -> dict[str, Section]:
+    return {name: Section([command], {name: partial(block, run_tables.drawn)})}
+
+
+def _plain(name: str, draw: Draw, *commands: str) -> dict[str, Section]:
+    return {name: Section(commands or [name], {name: draw})}
+
+
+_SPLIT = ("proxy-bbr", "proxy-cubic", "warp")
+_TRAINING = "training run --master-delay 5"
+
+SECTIONS = {
+    "scorecard": Section(
+        [
+            "run scorecard --minimal",
+            "run scorecard -c bbr,cubic -s 1",
+            "run scorecard -r reorder,reorder-loss -c proxy-cubic,proxy-bbr",
+        ],
+        {
+            "scorecard": partial(block, run_tables.comparison, bundled="scorecard"),
+            "headline": partial(block, run_tables.headline),
+            "misses": partial(block, run_tables.misses, bundled="scorecard"),
+            "classifier": partial(block, lambda runs: [verdicts_table(runs)], contenders=["warp"]),
+            "splitting": partial(block, run_tables.comparison, contenders=_SPLIT),
+        },
+    ),
+    "workloads": Section(
+        ["run workloads --minimal"],
+        {"workloads": partial(block, run_tables.comparison, bundled="workloads")},
+    ),
+    "transfers": Section(
+        ["run transfers --minimal -s 1"],
+        {"transfers": partial(block, run_tables.transfers, bundled="transfers")},
+    ),
+    **_drawn("random", "run --random 20 --minimal -s 1"),
+    **_drawn("crowds", "run --crowds 20 --minimal -s 1"),
+    **_drawn("random-simulated", "simulate --random 200 -s 1"),
+    **_drawn("crowds-simulated", "simulate --crowds 200 -s 1"),
+    **_plain(
+        "ablation",
+        run_tables.ablation,
+        "simulate -s 1",
+        "simulate -s 1 --force-verdict jitter",
+        "simulate -s 1 --force-verdict congestion",
+    ),
+    **_plain("fidelity", other_tables.saved, f"fidelity {SCORECARD_FILES}"),
+    **_plain("control-cost", other_tables.saved),
+    **_plain("relay", other_tables.relay, "relay -d 0.7"),
+    **_plain("packets", other_tables.packets, "packets --seed 1"),
+    **_plain("packet-cost", other_tables.saved),
+    **_plain("deployments", other_tables.deployments),
+    **_plain(
+        "ipsec", other_tables.deployments, f"{GUEST} deployments ipsec-direct ipsec -d 15 --seed 1"
+    ),
+    **_plain(
+        "training",
+        other_tables.training,
+        *(f"{_TRAINING} --ranks {ranks} --steps 3" for ranks in (2, 4)),
+        *(f"{_TRAINING} --ranks {ranks} --job ddp --size-mb 2" for ranks in (2, 4)),
+    ),
+    **_plain("soak", other_tables.saved, "soak --rate 50"),
+    "netem": Section(
+        [
+            f"{GUEST} run netem --link {kind} -c warp,bbr,cubic -s 1"
+            for kind in ("netem", "emulator")
+        ],
+        {
+            f"guest-{kind}": partial(block, run_tables.comparison, bundled="netem", link_kind=kind)
+            for kind in ("netem", "emulator")
+        },
+    ),
+    **_plain("scale-out", other_tables.scale_out),
+    **_plain("sizing", other_tables.sizing),
+}

@@ -1,7 +1,7 @@
 """The dashboard, in Chromium."""
 
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 from selenium import webdriver
@@ -22,6 +22,7 @@ from support.admin import (
 )
 from warpbench.namespaces import find_program
 from warpproxy.congestion import Verdict
+from warpproxy.packets.service import Report
 
 
 @pytest.fixture(scope="module")
@@ -117,6 +118,23 @@ def test_the_first_screen_answers_three_questions(browser, admin):
     loaded = browser.execute_script("return performance.getEntriesByType('resource')")
     assert {entry["name"].split("/")[2] for entry in loaded} == {admin.address}
     assert browser.get_log("browser") == []
+
+
+def test_downloads_and_tunnels_get_a_card_each(browser, admin):
+    reports = [
+        Report("download", "192.0.2.7", "reordering", "Overtaken.", "Put in order.", {}),
+        Report("pair", "192.0.2.8", "silent", "<img src=x>", "Plain forwarding.", {}),
+    ]
+
+    async def view():
+        return {"reports": [asdict(report) for report in reports]}
+
+    admin.runtime.admin_views["packets"] = view
+    visit(browser, admin)
+    shows(browser, "#packets h3", ["192.0.2.7", "192.0.2.8"])
+    shows(browser, "#packets .words", ["Overtaken. Put in order.", "<img src=x> Plain forwarding."])
+    reports.clear()
+    wait_until(lambda: each(browser, "#packets", "element.hidden") == [True], 30)
 
 
 def test_a_cards_figures_agree_with_its_words_and_outlast_a_quiet_spell(browser, admin):

@@ -162,6 +162,24 @@ def test_held_syns_are_bounded(network):
     assert network.is_captured(proxy, listener)
 
 
+def test_a_proxy_that_falls_behind_sheds_connections_until_it_has_caught_up(network):
+    proxy = network.start("gateway", env={"WARPPROXY_CAPTURE_MAX_DELAY_MS": "1"})
+    listener = network.listen()
+    listener.listen(1024)
+    clients = [network.socket(network.client, SERVER[4]) for _ in range(300)]
+    assert network.is_captured(proxy, listener)
+    proxy.process.send_signal(signal.SIGSTOP)
+    for client in clients:
+        client.setblocking(False)
+        client.connect_ex(listener.getsockname())
+    proxy.process.send_signal(signal.SIGCONT)
+    accepted = [network.enter_context(listener.accept()[0]) for _ in clients]
+    assert {sock.getpeername() for sock in accepted} == {sock.getsockname() for sock in clients}
+    assert "capture.max_delay_ms" in proxy.log
+    assert outcomes(proxy)["no_room"] > 0
+    wait_until(lambda: network.is_captured(proxy, listener))
+
+
 def test_connections_past_the_limits_go_direct(network):
     limits = {"WARPPROXY_CAPTURE_MAX_SYNS_PER_S": "3", "WARPPROXY_RELAY_MAX_FLOWS": "2"}
     proxy = network.start("gateway", env=limits)

@@ -7,7 +7,6 @@ TEST_PACKAGES := \
 	chromium-driver \
 	conntrack \
 	curl \
-	git \
 	iperf3 \
 	libgtp6 \
 	libosmoctrl0 \
@@ -29,7 +28,7 @@ export LD_LIBRARY_PATH := $(UNPACKED)/usr/lib/$(MULTIARCH):$(UNPACKED)/lib/$(MUL
 # Compiled modules whose .pyi is held against the module itself.
 STUB_CHECKED := $(wildcard ext/warpproxy/relay/*.pyx ext/warpbench/relaybench/*.pyx)
 
-.PHONY: demo test test-capture test-upgrade test-guest test-fleet sanitize lint clean
+.PHONY: demo test test-install test-capture test-upgrade test-guest test-fleet sanitize lint clean
 .PHONY: figures release test-release test-kubernetes
 
 demo:
@@ -40,6 +39,11 @@ test:
 	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) --optional $(TEST_PACKAGES) \
 		--unpack $(TEST_UNPACKED)
 	.venv/bin/pytest -ra $(ARGS)
+
+# Builds and installs a wheel from the sdist, and the last commit with pip, and runs each one's demo.
+test-install:
+	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) --optional git
+	.venv/bin/pytest -ra tests/packaging/check_install.py $(ARGS)
 
 # The slower tests of capture: endpoints' options, marks, random hosts, and a real WireGuard.
 test-capture:

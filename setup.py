@@ -1,6 +1,7 @@
 """Builds the native parts: the Cython modules, and the eBPF objects."""
 
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -13,8 +14,10 @@ from setuptools.command.build import build
 EXT = Path("ext")
 CONTROLLER = Path("warpproxy/congestion")
 GENERATED = Path("build/include")
+# A level in CFLAGS wins: builds that only test use -O0, which compiles several times as fast.
+OPTIMIZATION = [] if re.search(r"(^|\s)-O", os.environ.get("CFLAGS", "")) else ["-O2"]
 # No fused multiply-add: a recording must replay alike on x86_64 and aarch64.
-C_FLAGS = ["-O2", "-g1", "-ffp-contract=off"]
+C_FLAGS = [*OPTIMIZATION, "-g1", "-ffp-contract=off"]
 # Each object, with its source and its flags.
 BPF_OBJECTS = {
     "warpproxy/capture/inspect.bpf.o": ["ext/bpf/capture/inspect.bpf.c"],

@@ -231,13 +231,15 @@ class Engine:
         if not (report.rtt_samples and flow.is_hungry) or not path.bottleneck.is_settled():
             return False
         excess_s = report.rtt_min_us * 1e-6 - path.sample.delay_s - path.sample.offset_s
-        allowed_s = 2 * model.verdict.target_queue_s + path.jitter.usual_s * path.sample.reordering
+        # The difference between two queues would pass for jitter in the sum of the flows.
+        jitter_s = min(path.jitter.peak_s * path.sample.reordering, 4 * flow.divergence.wobble_s)
+        allowed_s = 2 * model.verdict.target_queue_s + jitter_s + max(model.delay.queue_s, 0)
         return flow.divergence.has_own_queue(
             excess_s, report.span_us * 1e-6, allowed_s, model.delay.round_s
         ) or (
             not path.sample.reordering
             and flow.divergence.has_own_loss(
-                lost_packets,
+                min(lost_packets, report.delivered_bytes / path.sample.segment_bytes),
                 model.loss.ratio * report.delivered_bytes / path.sample.segment_bytes,
             )
         )

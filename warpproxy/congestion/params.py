@@ -98,8 +98,8 @@ class Params:
     guard_of_max_loss: float = 1.5
     #: Rounds for which a loss is remembered: a policer's bucket takes about as long to empty.
     loss_rounds: float = 16
-    #: What we accept beside a rival that ignores loss, a little more than BBRv3 does.
-    tolerated_loss: float = 0.025
+    #: What we accept beside a rival that ignores loss, a little less than BBRv3 does.
+    tolerated_loss: float = 0.015
     #: An ECN mark costs nothing to repair, and a step marker marks whole rounds.
     mark_weight: float = 0.1
 

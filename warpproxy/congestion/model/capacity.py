@@ -74,7 +74,11 @@ class CapacityModel:
             delivery_rate = min(delivery_rate / used, max(most_rate, self.rate))
             if not is_full:
                 delivery_rate = max(delivery_rate, self.rate)
-        if sample.is_fed or delivery_rate > self.rate:
+        if (
+            sample.is_fed
+            or delivery_rate > self.rate
+            or (delay.is_sure and self._sent_bytes > self._ordered_bytes / 2)
+        ):
             self.rate += (delivery_rate - self.rate) * (1 - kept)
         self.top_rate = max(self.top_rate, self.rate)
         self.best_rate = max(self.rate, self.best_rate * exp(-sample.span_s / params.memory_s))

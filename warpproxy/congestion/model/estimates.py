@@ -26,6 +26,7 @@ class Estimates:
     verdict: Judge
     #: This is the first sample after an instant at which every proxy drains.
     is_drain_due: bool = False
+    _wall_s: float = 0
 
     def update(
         self,
@@ -46,11 +47,16 @@ class Estimates:
         verdict.update(sample, delay, loss.excess, capacity.rate, cushion.size_s)
         background = min(loss.ratio, loss.background)
         capacity.update(sample, delay, ordered_rate, background, verdict.is_full)
-        self.is_drain_due = self._is_drain_due(sample.now_s + wall_offset_s)
+        self._wall_s = sample.now_s + wall_offset_s
+        self.is_drain_due = self._is_drain_due(self._wall_s)
+
+    def has_just_passed(self, period_s: float) -> bool:
+        """This is the first sample after a multiple of the period on the wall clock."""
+        return self._wall_s % period_s < min(self.sample.span_s, self.delay.lag_s)
 
     def _is_drain_due(self, wall_s: float) -> bool:
         params, lag_s = self.params, self.delay.lag_s
-        if wall_s % params.drain_every_s >= min(self.sample.span_s, lag_s):
+        if not self.has_just_passed(params.drain_every_s):
             return False
         cost_s = lag_s + 2 * self.verdict.target_queue_s
         # Powers of two, so that a slow loop's drains coincide with the others'.
@@ -59,11 +65,12 @@ class Estimates:
 
     def flight_s(self) -> float:
         """The delay that a window must cover. Jitter widens the window, and never the rate."""
-        params, delay = self.params, self.delay
-        return (
-            delay.base_s
-            + params.congested_of_base * delay.base_rtt_s
-            + params.room_jitters * self.sample.peak_jitter_s
-            + params.shortest_sample_s
-            + 2 * self.verdict.target_queue_s
-        )
+        params, delay, verdict = self.params, self.delay, self.verdict
+        jitter_s = params.room_jitters * self.sample.peak_jitter_s
+        room_s = jitter_s + params.shortest_sample_s + 2 * verdict.target_queue_s
+        if not verdict.is_fading:
+            # Linux sends a near peer bursts of up to 64 KB at any pace. Only the window can fit
+            # them to a small buffer, and the jitter that they cause is no reason to widen it.
+            lasting_s = max(jitter_s - params.rough_s, 0)
+            room_s = lasting_s + verdict.headroom * (room_s - lasting_s)
+        return delay.base_s + params.congested_of_base * delay.base_rtt_s + room_s

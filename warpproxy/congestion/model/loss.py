@@ -34,12 +34,16 @@ class LossModel:
     _calm_until_s: float = 0
     _calm_packets: float = 0
     _calm_lost_packets: float = 0
+    _drain_packets: float = 0
+    _drain_lost_packets: float = 0
     _outage_bytes: float = 0
     _outage_until_s: float = 0
 
     def update(self, sample: Sample, round_s: float, window_bytes: float) -> None:
         params = self.params
-        if sample.follows_gap and not sample.follows_pause:
+        # Silences that come one after another are timeouts, which loss itself has caused.
+        is_outage = sample.follows_gap and not sample.follows_pause
+        if is_outage and sample.now_s > self._outage_until_s + params.drain_every_s / 2:
             # An outage loses what was in flight, which says nothing about the rate.
             self._outage_bytes, self._outage_until_s = (
                 window_bytes,
@@ -90,6 +94,14 @@ class LossModel:
             kept *= exp(-evidence / params.background_losses)
         self._calm_packets = self._calm_packets * kept + trust * packets
         self._calm_lost_packets = self._calm_lost_packets * kept + trust * lost
+        if trust:
+            self._drain_packets += packets
+            self._drain_lost_packets += max(lost, 0)
+            # The link's own loss shows in every drain. More than this one allows was a crowd's.
+            most_lost = self._drain_lost_packets + self._run
+            most_lost += 2 * sqrt(self._run * most_lost)
+            most_lost *= self._calm_packets / max(self._drain_packets, 1)
+            self._calm_lost_packets = min(self._calm_lost_packets, most_lost)
         measured = max(self._calm_lost_packets, 0) / (self._calm_packets + params.background_losses)
         self.acquitted = min(measured, sample.max_loss)
         # The assumption fades as the calm packets outnumber those that it would lose one of.
@@ -103,4 +115,6 @@ class LossModel:
 
     def acquit(self, from_s: float, until_s: float) -> None:
         """What is sent in this time meets no full buffer."""
+        if from_s > self._calm_from_s + self.params.fade_s:
+            self._drain_packets = self._drain_lost_packets = 0
         self._calm_from_s, self._calm_until_s = from_s, until_s

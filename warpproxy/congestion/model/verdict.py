@@ -36,6 +36,8 @@ class Judge:
     is_shallow: bool = False
     #: We keep some queue or cause some loss, so the link has no more to give.
     is_full: bool = False
+    #: How much of the window's room for bursts the buffer can take, from 0 to 1.
+    headroom: float = 1
     _shallow_until_s: float = 0
 
     def update(
@@ -56,7 +58,7 @@ class Judge:
         return _KINDS[self.is_jittery + 2 * self.is_congested]
 
     def forget_loss(self) -> None:
-        self._shallow_until_s = 0
+        self._shallow_until_s, self.headroom = 0, 1
 
     def _set_targets(
         self, sample: Sample, delay: DelayModel, rate: float, cushion_s: float
@@ -85,6 +87,9 @@ class Judge:
                 params.loss_rounds * (delay.rtt_s + delay.interval_s), packet_s / self.target_loss
             )
             self._shallow_until_s = 0 if delay.is_sure else sample.now_s + memory_s
+            self.headroom *= exp(-sample.span_s / delay.round_s)
+        else:
+            self.headroom = min(self.headroom + sample.span_s / params.jitter_memory_s, 1)
         self.is_shallow = sample.now_s < self._shallow_until_s
 
     def _judge_delay(self, sample: Sample, delay: DelayModel, packet_s: float) -> None:

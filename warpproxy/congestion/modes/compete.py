@@ -78,7 +78,7 @@ class Compete(Mode):
         if sample.now_s - self._lost_at_s < round_s:
             return
         is_burst = self._losses > max(
-            2 * params.tolerated_loss * self._packets, INITIAL_PACKETS / 2
+            3 * params.tolerated_loss * self._packets, INITIAL_PACKETS / 2
         )
         if is_burst and sample.now_s - self._burst_at_s < 2 * params.loss_rounds * round_s:
             self._heedless_at_s = sample.now_s

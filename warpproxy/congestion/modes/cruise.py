@@ -47,9 +47,11 @@ class Cruise(Mode):
         params, sample, verdict = model.params, model.sample, model.verdict
         if not sample.is_fed:
             self._queue_fell_s = self._loss_fell_s = sample.now_s
+        elif reason := self._loss_stays():
+            return reason
         elif model.is_drain_due:
             return Reason.SCHEDULED
-        elif reason := self._queue_stays() or self._loss_stays() or self._has_room():
+        elif reason := self._queue_stays() or self._has_room():
             return reason
         response_s = params.response_lags * model.delay.lag_s
         excess = (verdict.target_queue_s - verdict.queue_s) / response_s
@@ -84,7 +86,9 @@ class Cruise(Mode):
             self._loss_fell_s = now_s
         stays = now_s - self._loss_fell_s > params.patience_lags * model.delay.lag_s + params.fade_s
         has_given_way = capacity.rate < BACKOFF * capacity.top_rate
-        return Reason.LOSS_STAYS if stays and has_given_way else None
+        # Loss that stays while only we hold back may be a crowd's, so this drain too is shared.
+        is_due = model.has_just_passed(params.drain_every_s / 4)
+        return Reason.LOSS_STAYS if stays and has_given_way and is_due else None
 
     def _has_room(self) -> Reason | None:
         model = self.model

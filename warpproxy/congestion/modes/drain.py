@@ -32,6 +32,7 @@ class Drain(Mode):
     _top_capacity: float = 0
     #: The queue to take out, and the level before the drain if loss did not prove the link full.
     _queue_s: float = 0
+    _loss_before: float = 0
     _level_before_s: float = inf
     #: The level's range since the queue should have gone.
     _lowest_s: float = inf
@@ -41,6 +42,7 @@ class Drain(Mode):
     def enter(self, reason: Reason) -> None:
         model = self.model
         self._reason = reason
+        self._loss_before = 0 if reason is Reason.FLAT else model.loss.ratio
         self._capacity, self._top_capacity = model.capacity.rate, model.capacity.top_rate
         self._level_before_s = model.delay.usual_level_s
         if model.verdict.is_lossy:
@@ -58,7 +60,9 @@ class Drain(Mode):
             return Reason.OVERTAKEN
         elif reason := self._hold() if self._step is _Step.HOLD else self._test():
             return reason
-        gain = params.hold_gain if self._step is _Step.HOLD else params.drain_gain
+        # Heavy loss must not be acquitted while any sender's error could still cause it.
+        hold_gain = max(params.hold_gain - 2 * max(loss.background, self._loss_before), BACKOFF)
+        gain = hold_gain if self._step is _Step.HOLD else params.drain_gain
         self.rate = gain * self._capacity * (1 - min(loss.background, loss.ratio))
         self.flight_s = (model.flight_s() + self._queue_s) / gain
         return None

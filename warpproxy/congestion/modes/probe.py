@@ -30,6 +30,8 @@ class Probe(Mode):
         sample, verdict = model.sample, model.verdict
         if verdict.is_lossy:
             return Reason.LOST
+        if model.is_drain_due and model.loss.background > model.params.tolerated_loss:
+            return Reason.SCHEDULED
         if not sample.is_fed:
             return Reason.SATED
         has_shown = sample.sent_at_s > self._step_ends_s

@@ -18,6 +18,7 @@ class Startup(Mode):
     _grown_bytes: float = 0
     _round_ends_s: float = 0
     _flat_rounds: float = 0
+    _was_strained: bool = False
 
     def enter(self, reason: Reason) -> None:
         self._best_rate = self._grown_rate = self._flat_rounds = 0
@@ -33,6 +34,9 @@ class Startup(Mode):
         is_strained = overflows or (
             verdict.is_congested and verdict.queue_s > sample.peak_jitter_s + delay.base_rtt_s / 2
         )
+        # A few packets cannot strain a link, whatever becomes of them.
+        is_bulk = capacity.newest_rate * round_s > INITIAL_PACKETS * sample.segment_bytes
+        is_strained = is_strained and (sample.is_fed or is_bulk)
         self._count_flat_rounds(max(flight_s, params.longest_sample_s), is_strained)
         if self._flat_rounds >= params.flat_rounds:
             capacity.restore(self._plateau_rate(round_s))
@@ -42,6 +46,7 @@ class Startup(Mode):
         self.rate = (2 if is_strained else STARTUP_GAIN) * max(self._best_rate, initial_rate)
         if overflows:
             self.rate = params.growth * max(self._best_rate, sample.segment_bytes)
+            flight_s = round_s + sample.peak_jitter_s
         self.flight_s = flight_s * max(2 * self._best_rate / self.rate, 1) - sample.offset_s
         return None
 
@@ -53,12 +58,12 @@ class Startup(Mode):
         elif self._best_rate >= self.model.params.growth * self._grown_rate:
             self._grown_at_s, self._grown_bytes = sample.now_s, capacity.delivered_bytes
             self._grown_rate, self._flat_rounds = self._best_rate, 0
-            self._round_ends_s = sample.now_s + round_s
+            self._round_ends_s, self._was_strained = sample.now_s + round_s, False
+        self._was_strained |= is_strained
         if sample.now_s >= self._round_ends_s:
-            self._round_ends_s = sample.now_s + round_s
-            # A sender with too little data proves nothing.
-            if sample.is_fed:
-                self._flat_rounds += 2 if is_strained else bool(sample.hungry_flows)
+            # A sender with too little data proves nothing, unless the link showed the strain.
+            self._flat_rounds += 2 if self._was_strained else bool(sample.hungry_flows)
+            self._round_ends_s, self._was_strained = sample.now_s + round_s, False
 
     def _plateau_rate(self, round_s: float) -> float:
         """The best rate was a short sample and may be lucky. The plateau is a long one."""

@@ -13,6 +13,9 @@ class Divergence:
     params: Params
     #: Its delay above the group's, smoothed.
     excess_s: float = 0
+    #: How far that excess moves from one look to the next: jitter does so, and a queue does not.
+    wobble_s: float = 0
+    _last_excess_s: float = 0
     _apart_s: float = 0
     _lost_packets: float = 0
     _expected_losses: float = 0
@@ -22,6 +25,8 @@ class Divergence:
     ) -> bool:
         """It must last, since paths of different lengths see one queue at different times."""
         self.excess_s += (excess_s - self.excess_s) / 4
+        self.wobble_s += (abs(excess_s - self._last_excess_s) - self.wobble_s) / 8
+        self._last_excess_s = excess_s
         if min(self.excess_s, excess_s) > allowed_s:
             self._apart_s += min(span_s, round_s / 2)
         else:

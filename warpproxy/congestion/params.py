@@ -14,6 +14,8 @@ CUBIC_C = 0.4
 BACKOFF = 0.7
 #: The least gain that doubles delivery in each round.
 STARTUP_GAIN = 2 / log(2)
+#: 100 Mbit/s, the rate for which the contract's targets are given.
+REFERENCE_RATE = 12.5e6
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,8 +45,6 @@ class Params:
     beyond_jitters: float = 1.5
 
     # --- The contract: the queue and the loss that a sender of a given rate keeps.
-    #: 100 Mbit/s, at which the next two apply.
-    reference_rate: float = 12.5e6
     #: Enough to keep the link busy between bursts. It grows as rate ** -0.5.
     target_queue_s: float = 0.0025
     #: Where no queue can stand. It grows as rate ** -0.25.
@@ -55,6 +55,8 @@ class Params:
     target_packets: float = 3
     #: Under this part of either target, the link may have room.
     empty_of_target: float = 0.35
+    #: Other proxies keep the contract's queue too. Only one this many times deeper is a rival's.
+    rival_contracts: float = 2.5
 
     # --- The cushion, for links whose capacity comes and goes.
     #: Jitter cancels in this time, and a fade does not. A longer stall is an outage.
@@ -62,10 +64,10 @@ class Params:
     #: Chance alone gives fades of this mean depth.
     least_fading: float = 0.01
     #: Seconds of queue for each unit of mean depth, and of the time for which the link ran dry.
-    fading_cushion_s: float = 4
-    dry_cushion_s: float = 0.5
-    #: Beyond this, more queue buys less throughput than it costs in delay.
-    most_cushion_s: float = 0.12
+    fading_cushion_s: float = 8
+    dry_cushion_s: float = 1.5
+    #: Beyond this, more queue buys less throughput than it costs in delay. From half of it we ride.
+    most_cushion_s: float = 0.08
     #: Radio links have at least this jitter. A link with less is shared, and not fading.
     rough_s: float = 0.01
 
@@ -98,7 +100,7 @@ class Params:
     guard_of_max_loss: float = 1.5
     #: Rounds for which a loss is remembered: a policer's bucket takes about as long to empty.
     loss_rounds: float = 16
-    #: What we accept beside a rival that ignores loss, a little less than BBRv3 does.
+    #: What we accept where a queue cannot guide us, a little less than BBRv3 does.
     tolerated_loss: float = 0.015
     #: An ECN mark costs nothing to repair, and a step marker marks whole rounds.
     mark_weight: float = 0.1

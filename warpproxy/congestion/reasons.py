@@ -35,5 +35,8 @@ class Reason(IntEnum):
     LOSS_STAYS = 20, "drain", "the loss stays although we send less"
     NO_QUEUE = 21, "cruise", "the drain found no queue of ours, so there may be room"
     FALSE_START = 22, "startup", "the delay that ended startup was no queue"
+    FADING = 23, "ride", "the capacity comes and goes"
+    STEADY = 24, "cruise", "the capacity has been steady"
+    RETURNED = 25, "probe", "a queue has gone, and the link has had much more than we send"
     OBSERVED_QUEUE = 18, "drain", "advice only: there is a queue"
     OBSERVED_CLEAR = 19, "cruise", "advice only: there is no queue"

@@ -46,7 +46,7 @@ class CapacityModel:
         rise_s, self._level_s = delay.level_s - self._level_s, delay.level_s
         newest_s: float = delay.base_rtt_s / 2 + params.beyond_jitters * sample.peak_jitter_s
         self._measure_newest(sample, newest_s)
-        if sample.follows_gap or not sample.sent_span_s:
+        if sample.follows_gap:
             return
         window_s: float = delay.window_s
         if delay.is_sure:

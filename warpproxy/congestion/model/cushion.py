@@ -19,45 +19,56 @@ from warpproxy.congestion.params import Params
 class CushionModel:
     params: Params
     size_s: float = 0
+    #: The fades call for so much that the ACKs are a better guide than any rate.
+    is_deep: bool = False
     #: The mean depth of the fades, and the part of the time for which the queue was dry.
     fading: float = 0
     dryness: float = 0
     _quick_rate: float = 0
-    _slow_rate: float = 0
+    mean_rate: float = 0
     _watched_s: float = 0
-    _ceiling_s: float = inf
+    _deep_at_s: float = -inf
 
-    def update(self, sample: Sample, delay: DelayModel, is_steady: bool, overflows: bool) -> None:
+    def update(self, sample: Sample, delay: DelayModel, is_steady: bool) -> None:
         params = self.params
-        if sample.is_fed and sample.sent_span_s and not sample.follows_pause:
+        if sample.is_fed and not sample.follows_pause:
             self._watch_fades(sample, delay)
             if is_steady and sample.is_timed:
                 self._watch_floor(sample, delay)
-        ceiling_s: float = self._ceiling_s * exp(min(sample.span_s / params.jitter_memory_s, 1))
-        if overflows and delay.queue_s > delay.interval_s:
-            # The buffer is full, and half of it must stay free for the fades.
-            lowered_s: float = ceiling_s * exp(-sample.span_s / delay.round_s)
-            ceiling_s = min(ceiling_s, max(delay.queue_s / 2, lowered_s))
-        self._ceiling_s = min(ceiling_s, params.most_cushion_s)
-        wanted_s: float = params.fading_cushion_s * max(self.fading - params.least_fading, 0)
-        wanted_s += params.dry_cushion_s * self.dryness
         # Other senders also take capacity away, but smoothly. A cushion against them feeds itself.
-        roughness: float = min(sample.jitter_s / params.rough_s, 1)
-        self.size_s = min(wanted_s * roughness * roughness, self._ceiling_s)
+        # So the usual jitter must show a rough link, and after that its peak is enough.
+        jitters: float = 2 * params.room_jitters
+        jitter_s: float = max(sample.jitter_s, self.is_deep * sample.peak_jitter_s / jitters)
+        roughness: float = min(jitter_s / params.rough_s, 1) ** 2
+        most_s: float = min(jitters * sample.peak_jitter_s, params.most_cushion_s)
+        fades_s: float = params.fading_cushion_s * max(self.fading - params.least_fading, 0)
+        self.size_s = min(roughness * (fades_s + params.dry_cushion_s * self.dryness), most_s)
+        deep_s: float = params.most_cushion_s / (4 if self.is_deep else 2)
+        if min(roughness * fades_s, most_s) > deep_s and (self.is_deep or roughness == 1):
+            self._deep_at_s = sample.now_s
+        self.is_deep = sample.now_s - self._deep_at_s < params.drain_every_s
 
     def _watch_fades(self, sample: Sample, delay: DelayModel) -> None:
         params = self.params
-        rate: float = sample.delivered_bytes / sample.span_s
+        # How long an outage lasts says nothing of the link that returns.
+        span_s: float = min(sample.span_s, params.fade_s)
+        rate: float = sample.delivered_bytes / span_s
         scale_s: float = max(params.fade_s, delay.base_rtt_s)
-        self._quick_rate += (rate - self._quick_rate) * (1 - exp(-sample.span_s / scale_s))
-        self._slow_rate += (rate - self._slow_rate) * (1 - exp(-sample.span_s / scale_s / 4))
+        self._quick_rate += (rate - self._quick_rate) * (1 - exp(-span_s / scale_s))
+        # Until it has a long past, the mean is of what there is.
+        slow_s: float = min(4 * scale_s, scale_s + self._watched_s / 2)
+        self.mean_rate += (rate - self.mean_rate) * (1 - exp(-span_s / slow_s))
         jitter_s: float = min(sample.jitter_s, params.most_cushion_s / 2)
         fade: float = 0
-        if sample.delay_s - delay.base_s > jitter_s + params.congested_of_base * delay.base_rtt_s:
+        if (
+            sample.follows_gap
+            or sample.delay_s - delay.base_s
+            > jitter_s + params.congested_of_base * delay.base_rtt_s
+        ):
             # Jitter alone moves the quick rate by half its share of the time.
-            fade = max(1 - self._quick_rate / (self._slow_rate + 1) - jitter_s / 2 / scale_s, 0)
-        self._watched_s = min(self._watched_s + sample.span_s, params.memory_s / 2)
-        self.fading += (fade - self.fading) * min(sample.span_s / self._watched_s, 1)
+            fade = max(1 - self._quick_rate / (self.mean_rate + 1) - jitter_s / 2 / scale_s, 0)
+        self._watched_s = min(self._watched_s + span_s, params.memory_s / 2)
+        self.fading += (fade - self.fading) * min(span_s / self._watched_s, 1)
 
     def _watch_floor(self, sample: Sample, delay: DelayModel) -> None:
         params = self.params

@@ -7,7 +7,7 @@ delays in a window that grows with the jitter. The base is the level of the empt
 from array import array
 from bisect import bisect_left, insort
 from dataclasses import dataclass, field
-from math import inf
+from math import exp, inf
 
 import cython
 
@@ -28,6 +28,8 @@ class DelayModel:
     queue_s: float = 0
     #: The queue is deeper than any jitter, and has lasted longer.
     is_sure: bool = False
+    #: The buffer has held far more than it does now, so it is not what loses packets.
+    has_room: bool = False
     #: How far jitter may have moved the level.
     error_s: float = 0
     #: The RTT of the empty path, with the queue, and with the wait for a report as well.
@@ -40,6 +42,7 @@ class DelayModel:
     lag_s: float = 0
     _busy_s: float = 0
     _deep_s: float = 0
+    _deepest_s: float = 0
     _last_delay_s: float = 0
     _error_jitters: float = 0
     _comparisons: float = 2
@@ -78,6 +81,11 @@ class DelayModel:
         self._set_scales(sample)
         part: float = min(sample.span_s / self.lag_s, 1)
         self.usual_level_s += (self.level_s - self.usual_level_s) * part
+        self._deepest_s *= exp(-sample.span_s / params.memory_s)
+        if self.is_sure:
+            self._deepest_s = max(self._deepest_s, self.queue_s)
+        used_s: float = max(self.level_s, self.usual_level_s) - self.base_s + sample.jitter_s
+        self.has_room = self._deepest_s > 2 * (used_s + params.shortest_sample_s)
 
     def rebase(self, level_s: float, *, rerouted: bool) -> None:
         """This is the level of the empty path."""

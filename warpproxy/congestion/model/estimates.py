@@ -42,11 +42,14 @@ class Estimates:
             first_rtt_s = max(sample.delay_s + sample.offset_s, self.params.shortest_sample_s)
             capacity.restore(sample.segment_bytes / first_rtt_s)
         delay.update(sample, is_steady, cushion.size_s)
-        loss.update(sample, delay.rtt_s + delay.interval_s + sample.jitter_s, window_bytes)
-        cushion.update(sample, delay, is_steady, loss.excess > verdict.target_loss)
+        loss.update(
+            sample, delay.rtt_s + delay.interval_s + sample.jitter_s, window_bytes, delay.has_room
+        )
+        cushion.update(sample, delay, is_steady)
         verdict.update(sample, delay, loss.excess, capacity.rate, cushion.size_s)
         background = min(loss.ratio, loss.background)
-        capacity.update(sample, delay, ordered_rate, background, verdict.is_full)
+        free_rate = max(min(ordered_rate, window_bytes / delay.rtt_s), sample.segment_bytes)
+        capacity.update(sample, delay, free_rate, background, verdict.is_full)
         self._wall_s = sample.now_s + wall_offset_s
         self.is_drain_due = self._is_drain_due(self._wall_s)
 
@@ -68,9 +71,8 @@ class Estimates:
         params, delay, verdict = self.params, self.delay, self.verdict
         jitter_s = params.room_jitters * self.sample.peak_jitter_s
         room_s = jitter_s + params.shortest_sample_s + 2 * verdict.target_queue_s
-        if not verdict.is_fading:
-            # Linux sends a near peer bursts of up to 64 KB at any pace. Only the window can fit
-            # them to a small buffer, and the jitter that they cause is no reason to widen it.
-            lasting_s = max(jitter_s - params.rough_s, 0)
-            room_s = lasting_s + verdict.headroom * (room_s - lasting_s)
+        # Linux sends a near peer bursts of up to 64 KB at any pace. Only the window can fit
+        # them to a small buffer, and the jitter that they cause is no reason to widen it.
+        lasting_s = max(jitter_s - params.rough_s, 0)
+        room_s = lasting_s + verdict.headroom * (room_s - lasting_s)
         return delay.base_s + params.congested_of_base * delay.base_rtt_s + room_s

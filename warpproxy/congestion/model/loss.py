@@ -39,7 +39,7 @@ class LossModel:
     _outage_bytes: float = 0
     _outage_until_s: float = 0
 
-    def update(self, sample: Sample, round_s: float, window_bytes: float) -> None:
+    def update(self, sample: Sample, round_s: float, window_bytes: float, has_room: bool) -> None:
         params = self.params
         # Silences that come one after another are timeouts, which loss itself has caused.
         is_outage = sample.follows_gap and not sample.follows_pause
@@ -59,6 +59,11 @@ class LossModel:
         if packets:
             self._measure_ratio(sample, round_s, packets, lost)
         self._measure_background(sample, packets, lost)
+        if has_room:
+            # It may yet be a policer behind the queue, so only a little is excused.
+            self.background = min(
+                max(self.background, 2 * params.assumed_background), sample.max_loss
+            )
         # Chance moves both ratios, and further where losses come in runs. What drains have shown
         # gets two standard errors, and what we only assume gets one.
         variance = self._run * (self.background + 3 * self.acquitted) / max(self._packets, 1)

@@ -101,14 +101,14 @@ class Sampler:
             return False
         sample.now_s = now_s
         sample.span_s = now_s - last.now_s
-        sample.sent_span_s = sample.sent_at_s - last.sent_at_s if last.sent_at_s else 0
+        sample.sent_span_s = sample.sent_at_s - last.sent_at_s
         sample.hungry_flows = hungry_flows
         sample.is_fed = self._hungry_at_s >= sample.sent_at_s
         # Flows send in pairs, and those of a slow link may all do so at once.
         pairs_s = 2 * max(hungry_flows, 1) * sample.segment_bytes / rate
         sample.report_s = max(report_s, pairs_s)
         gap_s = self.params.gap_reports * sample.report_s + sample.peak_jitter_s
-        sample.follows_gap = min(self._silence_s, sample.sent_span_s) > gap_s
+        sample.follows_gap = min(self._silence_s, sample.sent_span_s) > gap_s or not last.sent_at_s
         sample.follows_pause = sample.follows_gap and not last.hungry_flows
         self.sample, self._open = sample, Sample()
         self._weight = self._silence_s = 0

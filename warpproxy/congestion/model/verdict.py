@@ -1,13 +1,13 @@
 """Congestion or jitter? The modes act on this, and the operator sees it."""
 
 from dataclasses import dataclass
-from math import exp, hypot, sqrt
+from math import exp, hypot, inf, sqrt
 
 import cython
 
 from warpproxy.congestion.model.delay import DelayModel
 from warpproxy.congestion.model.sampler import Sample
-from warpproxy.congestion.params import Params
+from warpproxy.congestion.params import REFERENCE_RATE, Params
 from warpproxy.congestion.status import Verdict
 
 _KINDS = (Verdict.CLEAR, Verdict.JITTER, Verdict.CONGESTION, Verdict.BOTH)
@@ -25,6 +25,8 @@ class Judge:
     is_jittery: bool = False
     confidence: float = 0
     #: The contract. Both fall as the rate rises, so senders that see the same link agree on shares.
+    contract_s: float = 0
+    #: The contract's queue, or more where jitter would hide it or the link needs a cushion.
     target_queue_s: float = 0
     target_loss: float = 0
     #: The capacity comes and goes, so the target is the cushion that this calls for.
@@ -38,7 +40,8 @@ class Judge:
     is_full: bool = False
     #: How much of the window's room for bursts the buffer can take, from 0 to 1.
     headroom: float = 1
-    _shallow_until_s: float = 0
+    _lasting_loss: float = 0
+    _shallow_rounds: float = inf
 
     def update(
         self, sample: Sample, delay: DelayModel, excess_loss: float, rate: float, cushion_s: float
@@ -57,17 +60,22 @@ class Judge:
     def kind(self) -> Verdict:
         return _KINDS[self.is_jittery + 2 * self.is_congested]
 
+    def answered_loss(self) -> float:
+        """The capacity already leaves out what is lost, so heavy loss needs no more than this."""
+        return min(self.excess_loss, 4 * self.target_loss)
+
     def forget_loss(self) -> None:
-        self._shallow_until_s, self.headroom = 0, 1
+        self._lasting_loss, self.headroom = 0, 1
 
     def _set_targets(
         self, sample: Sample, delay: DelayModel, rate: float, cushion_s: float
     ) -> None:
         params = self.params
         packet_s: float = sample.segment_bytes / rate
-        slowness: float = sqrt(params.reference_rate / rate)
-        contract_s: float = max(params.target_queue_s * slowness, params.target_packets * packet_s)
-        visible_s: float = hypot(contract_s, params.sure_errors * delay.error_s)
+        slowness: float = sqrt(REFERENCE_RATE / rate)
+        self.contract_s = max(params.target_queue_s * slowness, params.target_packets * packet_s)
+        cushion_s *= self.headroom
+        visible_s: float = hypot(self.contract_s, params.sure_errors * delay.error_s)
         self.target_queue_s = max(visible_s, cushion_s)
         self.is_fading = cushion_s > visible_s
         # A sixth of what Reno's flows would lose with windows as small as ours.
@@ -82,15 +90,22 @@ class Judge:
         params = self.params
         self.is_lossy = self.excess_loss > params.empty_of_target * self.target_loss
         if self.is_lossy:
-            # Until a loss would surely have come again. Behind a deep queue, that is the guide.
-            memory_s: float = max(
-                params.loss_rounds * (delay.rtt_s + delay.interval_s), packet_s / self.target_loss
-            )
-            self._shallow_until_s = 0 if delay.is_sure else sample.now_s + memory_s
             self.headroom *= exp(-sample.span_s / delay.round_s)
         else:
             self.headroom = min(self.headroom + sample.span_s / params.jitter_memory_s, 1)
-        self.is_shallow = sample.now_s < self._shallow_until_s
+        rounds: float = min(sample.span_s / delay.round_s, 1 / 2)
+        self._shallow_rounds = 0 if delay.is_sure else self._shallow_rounds + rounds
+        if self.is_lossy and self._shallow_rounds < params.patience_lags:
+            # A deep queue has overflowed, and that queue is the guide.
+            self._lasting_loss, self.is_shallow = 0, False
+            return
+        # Long enough for a loss to come again, and for a lone run of them to count for little.
+        memory_s: float = max(
+            params.loss_rounds * (delay.rtt_s + delay.interval_s), packet_s / self.target_loss
+        )
+        part: float = min(2 * sample.span_s / memory_s, 1)
+        self._lasting_loss += (self.answered_loss() - self._lasting_loss) * part
+        self.is_shallow = self.is_lossy or self._lasting_loss > self.target_loss / 4
 
     def _judge_delay(self, sample: Sample, delay: DelayModel, packet_s: float) -> None:
         params = self.params

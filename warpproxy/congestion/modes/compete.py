@@ -28,30 +28,34 @@ class Compete(Mode):
     _heedless_at_s: float = -inf
     _mean_loss: float = 0
     _entered_s: float = 0
+    _drain_every_s: float = 0
+    _last_rate: float = 0
     _seen_at_s: float = -inf
 
     def enter(self, reason: Reason) -> None:
         model = self.model
         sample = model.sample
-        if sample.now_s - self._seen_at_s > model.params.drain_every_s + model.delay.lag_s:
+        if sample.now_s - self._seen_at_s > 2 * model.params.drain_every_s:
             # Until now we have given way. Start where a loss-based sender would be by now.
             flow_rate = model.capacity.best_rate / max(sample.hungry_flows, 1)
             self._restart(flow_rate * self._rtt_s() / sample.segment_bytes)
+            self._drain_every_s = 2 * model.params.drain_every_s
+        self._drain_every_s = min(2 * self._drain_every_s, 8 * model.params.drain_every_s)
+        self._last_rate = inf
         self._entered_s, self._losses, self._lost_at_s = sample.now_s, 0, inf
 
     def on_sample(self) -> Reason | None:
         model = self.model
         params, sample, delay = model.params, model.sample, model.delay
         self._seen_at_s = sample.now_s
-        # Every second drain is enough, since a rival takes each one for room.
-        if model.is_drain_due and sample.now_s - self._entered_s > params.drain_every_s:
+        if model.is_drain_due and self._may_be_alone():
             return Reason.SCHEDULED
         flows = max(sample.hungry_flows, 1)
         rounds = min(sample.span_s / delay.round_s, 1)
         self._mean_loss += (model.loss.excess - self._mean_loss) * rounds / params.loss_rounds
         self._answer_losses(flows)
         room = max(params.tolerated_loss - self._mean_loss, -params.max_loss)
-        if room < 0 or sample.now_s - self._heedless_at_s < 2 * params.loss_rounds * delay.round_s:
+        if room < 0 or sample.now_s - self._heedless_at_s < params.memory_s / 4:
             self._restart(self._packets * (1 + rounds * room))
         elif sample.is_fed:
             self._grow(sample.now_s - self._epoch_s, rounds)
@@ -60,6 +64,15 @@ class Compete(Mode):
         self.rate = params.growth * flows * self._packets * sample.segment_bytes / rtt_s
         self.flight_s = rtt_s / params.growth - sample.offset_s
         return None
+
+    def _may_be_alone(self) -> bool:
+        """A rival takes each drain for room, so they are rare unless it seems to have left."""
+        model = self.model
+        params, rate = model.params, model.cushion.mean_rate
+        has_grown, self._last_rate = rate > params.growth * self._last_rate, rate
+        if model.sample.now_s - self._entered_s < params.drain_every_s:
+            return False
+        return has_grown or model.has_just_passed(self._drain_every_s)
 
     def _rtt_s(self) -> float:
         return self.model.delay.rtt_s + self.model.sample.jitter_s

@@ -23,6 +23,7 @@ class Cruise(Mode):
     _high_queue_s: float = 0
     _queue_fell_s: float = 0
     _loss_fell_s: float = 0
+    _had_queue: bool = False
 
     def enter(self, reason: Reason) -> None:
         model = self.model
@@ -45,13 +46,15 @@ class Cruise(Mode):
     def on_sample(self) -> Reason | None:
         model = self.model
         params, sample, verdict = model.params, model.sample, model.verdict
+        if model.cushion.is_deep:
+            return Reason.FADING
         if not sample.is_fed:
             self._queue_fell_s = self._loss_fell_s = sample.now_s
         elif reason := self._loss_stays():
             return reason
         elif model.is_drain_due:
             return Reason.SCHEDULED
-        elif reason := self._queue_stays() or self._has_room():
+        elif reason := self._queue_stays() or self._has_returned() or self._has_room():
             return reason
         response_s = params.response_lags * model.delay.lag_s
         excess = (verdict.target_queue_s - verdict.queue_s) / response_s
@@ -59,8 +62,7 @@ class Cruise(Mode):
             excess = (
                 2 * verdict.target_loss * min(2 - 2 * verdict.queue_s / verdict.target_queue_s, 1)
             )
-        # The capacity already leaves out what is lost, so heavy loss needs no more.
-        excess -= min(verdict.excess_loss, 4 * verdict.target_loss)
+        excess -= verdict.answered_loss()
         gain = min(max(1 + excess, params.drain_gain), 1 + params.most_excess)
         self.rate, self.flight_s = model.capacity.rate * gain, model.flight_s()
         return None
@@ -89,6 +91,18 @@ class Cruise(Mode):
         # Loss that stays while only we hold back may be a crowd's, so this drain too is shared.
         is_due = model.has_just_passed(params.drain_every_s / 4)
         return Reason.LOSS_STAYS if stays and has_given_way and is_due else None
+
+    def _has_returned(self) -> Reason | None:
+        """What took the capacity away built a queue. When that has gone, so may its cause."""
+        model = self.model
+        verdict, capacity = model.verdict, model.capacity
+        if verdict.queue_s > 2 * verdict.target_queue_s:
+            self._had_queue = True
+        elif self._had_queue and verdict.queue_s < verdict.empty_s and model.delay.has_room:
+            self._had_queue = False
+            if capacity.rate < BACKOFF * capacity.best_rate:
+                return Reason.RETURNED
+        return None
 
     def _has_room(self) -> Reason | None:
         model = self.model

@@ -7,7 +7,7 @@ test:  only if some delay stayed. Halve the rate again: a queue moves, and a lon
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from math import inf
+from math import inf, sqrt
 
 from warpproxy.congestion.modes.mode import Mode
 from warpproxy.congestion.params import BACKOFF
@@ -38,6 +38,7 @@ class Drain(Mode):
     _lowest_s: float = inf
     _highest_s: float = -inf
     _stayed_at_s: float = -inf
+    _rivalries: int = 0
 
     def enter(self, reason: Reason) -> None:
         model = self.model
@@ -131,7 +132,9 @@ class Drain(Mode):
             self._lowest_s = self._highest_s = delay.level_s
             self._begin(_Step.TEST)
             return None
-        self._stayed_at_s = -inf
+        # A rival drains too, now and then. Only a second empty queue says that it has gone.
+        self._stayed_at_s = -inf if self._rivalries < 2 else self._stayed_at_s
+        self._rivalries = 0
         capacity.restore(max(capacity.rate, self._capacity))
         seeming_s, fall_s = self._level_before_s - delay.base_s, self._level_before_s - level_s
         was_false = verdict.target_queue_s < seeming_s < inf and fall_s < seeming_s / 2
@@ -159,11 +162,22 @@ class Drain(Mode):
             capacity.restore(max(self._capacity, self._top_capacity))
             return Reason.REROUTED
         capacity.restore(self._capacity)
-        if not (self._has_given_way() or model.verdict.is_congested) or model.verdict.is_fading:
+        if not self._suggests_rival():
             return Reason.UNDECIDED
         has_stayed_before = sample.now_s - self._stayed_at_s < params.memory_s
         self._stayed_at_s = sample.now_s
         if has_stayed_before:
+            self._rivalries += 1
             return Reason.RIVAL
         self._begin_emptying()
         return None
+
+    def _suggests_rival(self) -> bool:
+        model = self.model
+        verdict, capacity = model.verdict, model.capacity
+        if model.cushion.is_deep and self._reason is not Reason.QUEUE_STAYS:
+            return False
+        # The queue that we would keep at the rate that we had before we gave way.
+        kept_s = verdict.target_queue_s * sqrt(min(capacity.rate / capacity.best_rate, 1))
+        is_deep = self._queue_s > model.params.rival_contracts * kept_s
+        return is_deep and (self._has_given_way() or verdict.is_congested)

@@ -34,4 +34,6 @@ class Guard:
             self.most_rate = BACKOFF * min(self.most_rate, rate)
         elif not is_heavy:
             self.most_rate = 2 * self.most_rate if self.most_rate < rate else inf
-        self._began_s, self._delivered_bytes, self._lost_bytes = sample.now_s, 0, 0
+        # What was taken for lost and then arrived is owed to the next round.
+        self._lost_bytes = max(min(self._lost_bytes, 0), -self._delivered_bytes)
+        self._began_s, self._delivered_bytes = sample.now_s, 0

@@ -9,6 +9,7 @@
                  |                                       probe           |
                  +--- it stayed twice: a rival's ---> compete -----------+
 
+Cruise gives way to `ride` while the capacity comes and goes.
 A path within the site stays `local`, unpaced, until it loses or queues.
 """
 

@@ -23,7 +23,10 @@ class Probe(Mode):
         model = self.model
         visible_s = model.verdict.target_queue_s + model.delay.error_s / 2
         self._capacity = model.capacity.rate
-        self._begin_step(min(visible_s / model.delay.lag_s, model.params.most_excess))
+        if reason is Reason.RETURNED:
+            self._begin_step(min(model.capacity.best_rate / self._capacity - 1, 1))
+        else:
+            self._begin_step(min(visible_s / model.delay.lag_s, model.params.most_excess))
 
     def on_sample(self) -> Reason | None:
         model = self.model
@@ -32,6 +35,8 @@ class Probe(Mode):
             return Reason.LOST
         if model.is_drain_due and model.loss.background > model.params.tolerated_loss:
             return Reason.SCHEDULED
+        if model.cushion.is_deep:
+            return Reason.FADING
         if not sample.is_fed:
             return Reason.SATED
         has_shown = sample.sent_at_s > self._step_ends_s

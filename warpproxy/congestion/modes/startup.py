@@ -6,7 +6,7 @@ Neither delay nor loss ends the search by itself, since nothing is known yet of 
 from dataclasses import dataclass
 
 from warpproxy.congestion.modes.mode import Mode
-from warpproxy.congestion.params import INITIAL_PACKETS, STARTUP_GAIN
+from warpproxy.congestion.params import BACKOFF, INITIAL_PACKETS, STARTUP_GAIN
 from warpproxy.congestion.reasons import Reason
 
 
@@ -47,7 +47,11 @@ class Startup(Mode):
         if overflows:
             self.rate = params.growth * max(self._best_rate, sample.segment_bytes)
             flight_s = round_s + sample.peak_jitter_s
-        self.flight_s = flight_s * max(2 * self._best_rate / self.rate, 1) - sample.offset_s
+        # A window of twice the pipe is enough to find out what a queue means.
+        is_queued = verdict.queue_s > sample.peak_jitter_s + delay.base_rtt_s / 8
+        window_rate = min(self.rate, 2 * initial_rate) if is_queued else self.rate
+        self.flight_s = flight_s * max(window_rate, 2 * self._best_rate) / self.rate
+        self.flight_s -= sample.offset_s
         return None
 
     def _count_flat_rounds(self, round_s: float, is_strained: bool) -> None:
@@ -70,5 +74,8 @@ class Startup(Mode):
         plateau_s = self.model.sample.now_s - self._grown_at_s
         if plateau_s < round_s:
             return self._best_rate
-        rate = (self.model.capacity.delivered_bytes - self._grown_bytes) / plateau_s
-        return min(max(rate, self._best_rate / STARTUP_GAIN), self._best_rate)
+        capacity = self.model.capacity
+        rate = (capacity.delivered_bytes - self._grown_bytes) / plateau_s
+        # Repairs can stall the plateau.
+        rate = max(rate, self._best_rate / STARTUP_GAIN, BACKOFF * capacity.top_rate)
+        return min(rate, self._best_rate)

@@ -17,6 +17,7 @@ from warpproxy.congestion.modes.local import Local
 from warpproxy.congestion.modes.mode import Mode
 from warpproxy.congestion.modes.observe import Observe
 from warpproxy.congestion.modes.probe import Probe
+from warpproxy.congestion.modes.ride import Ride
 from warpproxy.congestion.modes.startup import Startup
 from warpproxy.congestion.params import INITIAL_PACKETS, Params
 from warpproxy.congestion.reasons import Reason
@@ -92,7 +93,7 @@ class Bottleneck:
             wall_offset_s,
             max(self.mode.rate, self.rate, sample.segment_bytes),
             self.rate * (self.flight_s + sample.offset_s),
-            isinstance(self.mode, Cruise | Observe),
+            isinstance(self.mode, Cruise | Ride | Observe),
         )
         if not sample.is_fed or isinstance(self.mode, Observe | Local):
             delay.watch(sample)
@@ -134,5 +135,6 @@ _MODES: dict[str, type[Mode]] = {
     "probe": Probe,
     "drain": Drain,
     "compete": Compete,
+    "ride": Ride,
     "local": Local,
 }

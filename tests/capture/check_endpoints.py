@@ -164,9 +164,18 @@ def test_a_client_that_does_not_hear_our_answer_goes_direct(shared):
     chain(network.client, "input", "tcp flags syn,ack / syn,ack tcp window > 5000 drop")
     started_s = time.monotonic()
     client, ours = network.connect(listener)
-    assert time.monotonic() - started_s < 8
+    assert time.monotonic() - started_s < 1.9
     with pytest.raises(ConnectionResetError):
         ours.recv(1)
     with listener.accept()[0] as server:
         converse(client, server)
     assert outcomes(proxy) == {"captured": 1, "unheard": 1}
+
+
+@pytest.mark.parametrize("place", ["gateway"])
+def test_one_lost_answer_does_not_cost_the_capture(shared):
+    network, proxy = shared
+    first_of_each_three = "numgen inc mod 3 0"
+    chain(network.client, "input", f"tcp flags syn,ack / syn,ack {first_of_each_three} drop")
+    converse(*network.connect(network.listen()))
+    assert outcomes(proxy) == {"captured": 1}

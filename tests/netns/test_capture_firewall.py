@@ -123,6 +123,19 @@ def test_a_firewall_that_drops_our_packets_on_lo_is_survived(network, place, hoo
     assert outcomes(proxy) == {"firewalled": 1}
 
 
+@pytest.mark.parametrize("match", ["iifname lan0", "iifname lan0 tcp flags == ack"])
+def test_an_input_chain_that_drops_the_clients_ack_is_survived(network, match):
+    rule = f"type filter hook input priority 0; meta l4proto tcp {match} drop"
+    load(network.site, f"table inet firewall {{ chain c {{ {rule}; }}; }}")
+    proxy = network.start("gateway")
+    for version in VERSIONS:
+        listener = network.listen(SERVER[version])
+        for _ in range(2):
+            converse(*reversed(network.connect(listener)))
+    assert outcomes(proxy) == {"firewalled": 2}
+    assert "the input chain drops the client's packets" in proxy.log
+
+
 def test_port_forwards_go_direct_and_output_nat_spares_our_syn(network):
     load(network.site, nat(f"tcp dport 8080 dnat ip to {CLIENT[4]}:80", "prerouting"))
     load(network.site, nat("tcp dport 81 redirect to :9", "output"))

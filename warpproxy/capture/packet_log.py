@@ -39,7 +39,7 @@ class Event(StrEnum):
     CLASSED = "classed"
     #: The client has sent a held SYN again.
     REPEATED = "repeated"
-    #: The rehearsal of a SYN for our listener got through the firewall.
+    #: The rehearsal of a SYN for our listener, or of the ACK, got through the firewall.
     REHEARSED = "rehearsed"
     #: Our SYN is on its way to the server, and the server's SYN-ACK has come back.
     DIALLED = "dialled"

@@ -147,7 +147,7 @@ class _Trial:
             with contextlib.suppress(OSError):
                 injector.send(syn.reset(), admitted)
             raise _StoppedError(
-                "the firewall drops the client's ACK, so captured connections hang",
+                "the firewall drops the client's ACK, so connections go direct or hang",
                 "add `ct state established accept` to the input chain",
                 Status.FAIL,
             )

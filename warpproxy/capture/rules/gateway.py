@@ -149,6 +149,8 @@ class GatewayRules(Rules):
             "iif lo return",
             f"{_TCP_OR_ICMP} socket mark & {mask:#x} vmap {{ {', '.join(chains)} }}",
             f"{TCP} socket transparent 1 goto {name}_unmarked",
+            # The rehearsal of a client's ACK has no socket.
+            self._each(self._signed + " {f.ends} @held{v} goto " + name + "_remnant"),
             hook=f"filter hook prerouting priority {priority}",
         )
 

@@ -149,9 +149,14 @@ class HandshakeRules(Rules):
             f"{self._signed} drop",
         )
         yield chain(
+            "rehearsing",
+            f"iif lo {SYN} {self._log(Event.REHEARSED)} drop",
+            self._each("iif != lo {f.ends} @held{v} " + self._log(Event.REHEARSED) + " drop"),
+        )
+        yield chain(
             "handshakes_arrived",
+            f"{self._signed} jump rehearsing",
             "tcp flags & syn == 0 return",
-            f"iif lo {SYN} {self._signed} {self._log(Event.REHEARSED)} drop",
             f"{SYN_ACK} {self._marks.is_kind(*SERVER_LEGS, on='socket')} "
             f"limit rate 50000/second burst 5000 packets {self._log(Event.GREETED)}",
             f"iif lo {SYN_ACK} goto answered",

@@ -42,6 +42,11 @@ class Fault(Enum):
         Kind.NOTE_AVOID_PORT,
         "the firewall drops our answer to the client, as a VPN's rule against spoofing does",
     )
+    ACK_DROPPED = (
+        Outcome.FIREWALLED,
+        Kind.NOTE_AVOID_CLIENT,
+        "the input chain drops the client's packets",
+    )
     UNHEARD = Outcome.UNHEARD, Kind.NOTE_AVOID_CLIENT, "the client does not hear our answer"
     SILENT_CLIENT = (
         Outcome.ABANDONED,

@@ -82,7 +82,7 @@ class Transparent(Component):
             log.error("all connections go direct, for the kernel lacks %s: enable it", lacking)
             await self._offer_controls()
             return
-        inspector = await self._load_inspector() if self._config.sidecar else None
+        inspector = await self._load_inspector()
         self._handshakes = Handshakes(
             runtime, self._session, self._listeners, self._survey, inspector
         )
@@ -133,8 +133,12 @@ class Transparent(Component):
         try:
             inspector = await asyncio.to_thread(Inspector)
         except OSError as error:
-            message = "without eBPF (%s), applications' own timeouts and bound ports go unseen"
-            log.warning(message, error.strerror or error)
+            unseen = (
+                "applications' own timeouts and bound ports go unseen"
+                if self._config.sidecar
+                else "an input chain that drops clients' packets goes unseen"
+            )
+            log.warning("without eBPF (%s), %s", error.strerror or error, unseen)
             return None
         self._resources.callback(inspector.close)
         return inspector

@@ -1,10 +1,9 @@
 """Honest connect: a client's SYN is answered only once the server has answered ours.
 
-    held -> TRYING_SYN -> TRYING_ANSWER -> DIALLING -> ADMITTING -> ANSWERING -> relay
-                 |              |             |            |            |
-                 +--------------+-------------+------------+------------+------> direct
+    held -> TRYING_SYN -> TRYING_ANSWER -> TRYING_ACK -> DIALLING -> ADMITTING -> ANSWERING -> relay
 
-The first two rehearse the client's side of the handshake against the host's rules, so that the
+Each state may also end in a direct connection.
+The first three rehearse the client's side of the handshake against the host's rules, so that the
 server hears nothing of a connection that we could not complete. Every state has a deadline.
 
 Nothing is forged. Whatever goes wrong, the client's own SYN goes on to the server, so that a
@@ -24,6 +23,7 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 
 from warpproxy.capture import sockets
+from warpproxy.capture.host_facts import hardware_address
 from warpproxy.capture.injector import Injector, set_mark, signature
 from warpproxy.capture.inspector import Inspector
 from warpproxy.capture.marks import Kind
@@ -45,9 +45,6 @@ log = logging.getLogger(__name__)
 LOCAL_TIMEOUT_S = 0.3
 #: Our SYN goes this many times within its deadline, so that one loss does not cost the capture.
 SYN_TRIES = 3
-#: A client that still repeats its SYN this long after our answer does not hear it. Any sooner, the
-#: answer may only be slow, and the client would be left connected to nobody.
-UNHEARD_S = 2.5
 #: Just past the life of the listener's half-open socket.
 ANSWER_TIMEOUT_S = 16
 #: Our dials to one service take at most one in so many of the ephemeral ports in a minute.
@@ -58,6 +55,7 @@ _ACCEPTS_PER_TURN = 64
 class _State(IntEnum):
     TRYING_SYN = auto()
     TRYING_ANSWER = auto()
+    TRYING_ACK = auto()
     DIALLING = auto()
     ADMITTING = auto()
     ANSWERING = auto()
@@ -78,10 +76,19 @@ class _Handshake:
     #: The server's SYN-ACK.
     greeting: Segment | None = None
     is_connected: bool = False
+    our_answer: Segment | None = None
+    patience_s: float = 0
 
     @property
     def admitted_kind(self) -> Kind:
         return Kind.ADMITTED_LOCAL if self.held.event is Event.OUTBOUND else Kind.ADMITTED_REMOTE
+
+
+def _name_of(device: int) -> str:
+    try:
+        return socket.if_indextoname(device)
+    except OSError:
+        return ""
 
 
 class Handshakes:
@@ -107,7 +114,7 @@ class Handshakes:
         self._by_server: dict[Ends, _Handshake] = {}
         self._history = History()
         self._bypass = Bypass(session.injectors)
-        self.flows = Flows(runtime, session, inspector)
+        self.flows = Flows(runtime, session, inspector if runtime.config.capture.sidecar else None)
         self.outcomes: Counter[Outcome] = Counter(dict.fromkeys(Outcome, 0))
 
     def __len__(self) -> int:
@@ -189,6 +196,8 @@ class Handshakes:
             self._remove(handshake)
             self.settle(handshake.held, Outcome.CAPTURED)
             self._history.captured(ends)
+            if handshake.state is _State.ANSWERING:
+                self._history.acknowledged(ends, time.monotonic() - handshake.entered_s)
             self.flows.adopt(
                 handshake.held.event, client, ends, handshake.server, handshake.server_ends
             )
@@ -245,19 +254,58 @@ class Handshakes:
                 return
             if is_astray:
                 self._fail(handshake, Fault.ANSWER_ASTRAY)
-            elif self._session.lease.has_lapsed:
-                self._give_up(handshake, Outcome.ABANDONED)
+            elif self._rehearse_ack(held):
+                self._enter(handshake, _State.TRYING_ACK, LOCAL_TIMEOUT_S)
             else:
-                self._history.rehearsed(held.segment.ends, time.monotonic())
-                self._forget_client_leg(handshake)
-                self._dial(handshake)
+                self._rehearsed(handshake)
         elif handshake.state is _State.ADMITTING:
             if is_astray:
                 self._history.doubt(held.segment.ends)
-            is_local = held.event is Event.OUTBOUND
-            self._enter(
-                handshake, _State.ANSWERING, LOCAL_TIMEOUT_S if is_local else ANSWER_TIMEOUT_S
-            )
+            if held.event is Event.OUTBOUND:
+                self._enter(handshake, _State.ANSWERING, LOCAL_TIMEOUT_S)
+                return
+            handshake.our_answer, handshake.tries_left = answer.segment, SYN_TRIES - 1
+            is_near = _name_of(held.in_device) == self._runtime.config.capture.gateway
+            handshake.patience_s = self._history.patience_s(held.segment.ends, is_near)
+            self._enter(handshake, _State.ANSWERING, handshake.patience_s / SYN_TRIES)
+
+    def _rehearse_ack(self, held: Logged) -> bool:
+        """A gateway's input chain would not see the client's packets without us."""
+        if held.event is not Event.ROUTED or not self._inspector:
+            return False
+        address = hardware_address(_name_of(held.in_device))
+        if not address:
+            return False
+        kind = b"\x08\x00" if held.segment.ends.version == 4 else b"\x86\xdd"
+        packet = held.segment.answer().acknowledgment().signed(self._signature).packet()
+        frame = 2 * bytes.fromhex(address.replace(":", "")) + kind + packet
+        return self._inspector.receive(frame, held.in_device)
+
+    def _rehearsed(self, handshake: _Handshake) -> None:
+        if self._session.lease.has_lapsed:
+            self._give_up(handshake, Outcome.ABANDONED)
+            return
+        self._history.rehearsed(handshake.held.segment.ends, time.monotonic())
+        self._forget_client_leg(handshake)
+        self._dial(handshake)
+
+    def _answer_again(self, handshake: _Handshake) -> None:
+        answer = handshake.our_answer
+        assert answer is not None
+        if not handshake.tries_left:
+            # It may believe itself connected, and wait for the server to speak.
+            with contextlib.suppress(OSError):
+                handshake.injector.send_as_leg(answer.reset(), Kind.CLIENT_LEG)
+            self._fail(handshake, Fault.SILENT_CLIENT)
+            return
+        handshake.tries_left -= 1
+        with contextlib.suppress(OSError):
+            handshake.injector.send_as_leg(answer, Kind.CLIENT_LEG)
+        if handshake.tries_left:
+            self._set_timer(handshake, handshake.patience_s / SYN_TRIES)
+        else:
+            self._history.doubt(handshake.held.segment.ends)
+            self._set_timer(handshake, handshake.entered_s + ANSWER_TIMEOUT_S - time.monotonic())
 
     def _dial(self, handshake: _Handshake) -> None:
         held, runtime = handshake.held, self._runtime
@@ -373,10 +421,12 @@ class Handshakes:
             self._set_timer(handshake, 0.02, is_final=True)
         elif state is _State.TRYING_SYN:
             self._fail(handshake, Fault.SYN_DROPPED)
+        elif state is _State.TRYING_ACK:
+            self._fail(handshake, Fault.ACK_DROPPED)
         elif state is _State.DIALLING:
             self._dial_again(handshake)
         elif state is _State.ANSWERING and held.event is not Event.OUTBOUND:
-            self._fail(handshake, Fault.SILENT_CLIENT)
+            self._answer_again(handshake)
         elif state is _State.ANSWERING and sockets.has_waiting(
             self._listeners[held.segment.ends.version]
         ):
@@ -401,10 +451,12 @@ class Handshakes:
         state, syn = handshake.state, handshake.held.segment
         if event is Event.REHEARSED and state is _State.TRYING_SYN:
             self._rehearse(handshake, _State.TRYING_ANSWER)
+        elif event is Event.REHEARSED and state is _State.TRYING_ACK:
+            self._rehearsed(handshake)
         elif event is Event.CLASSED and handshake.server:
             sockets.set_traffic_class(handshake.server, syn.ends.version, segment.traffic_class)
         elif event is Event.REPEATED and state is _State.ANSWERING:
-            if time.monotonic() - handshake.entered_s >= UNHEARD_S:
+            if 0 < handshake.patience_s <= time.monotonic() - handshake.entered_s:
                 self._fail(handshake, Fault.UNHEARD)
         elif event is Event.RESET and segment.sequence == (syn.sequence + 1) % (1 << 32):
             if state >= _State.ADMITTING:

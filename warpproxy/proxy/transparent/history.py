@@ -17,6 +17,8 @@ LONGEST_DIAL_S = 3
 PORT_WINDOW_S = 60
 
 _RTTS_PER_DIAL = 3
+_RTTS_PER_ANSWER = 6
+_LEAST_PATIENCE_S, _MOST_PATIENCE_S = 0.3, 2.5
 _MOST_KEYS = 16384
 _Value = TypeVar("_Value")
 
@@ -39,6 +41,7 @@ class History:
     def __init__(self) -> None:
         self._proven_until_s: _Recent[float] = _Recent()
         self._rtts_s: _Recent[float] = _Recent()
+        self._client_rtts_s: _Recent[float] = _Recent()
         self._failed_with: _Recent[frozenset[bytes]] = _Recent()
         self._windows: _Recent[_Window] = _Recent()
 
@@ -60,6 +63,15 @@ class History:
         self._rtts_s.put(
             ends.destination, min(rtt_s, 2 * self._rtts_s.get(ends.destination, rtt_s))
         )
+
+    def acknowledged(self, ends: Ends, rtt_s: float) -> None:
+        earlier_s = self._client_rtts_s.get(ends.source, 0)
+        self._client_rtts_s.put(ends.source, max(rtt_s, earlier_s * 7 / 8))
+
+    def patience_s(self, ends: Ends, is_near: bool) -> float:
+        """A client that repeats its SYN this long after our answer does not hear it."""
+        rtt_s = self._client_rtts_s.get(ends.source, 0 if is_near else _MOST_PATIENCE_S)
+        return min(max(_RTTS_PER_ANSWER * rtt_s, _LEAST_PATIENCE_S), _MOST_PATIENCE_S)
 
     def captured(self, ends: Ends) -> None:
         self._failed_with.pop(ends.source, None)

@@ -8,12 +8,11 @@ from hypothesis import strategies as st
 
 from warpproxy.capture import forward_rules
 from warpproxy.capture.marks import LOCAL_BIT, Kind, Marks
-from warpproxy.capture.segments import Ends
 from warpproxy.config import ConfigSources
 from warpproxy.config.capture import CaptureConfig
 from warpproxy.doctor.neighbours import cluster_ips
 from warpproxy.errors import WarpproxyError
-from warpproxy.proxy.transparent.history import History
+from warpproxy.proxy.transparent._history import History
 
 quick = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 ESTABLISHED = "ct state established,related counter packets 9 bytes 540 accept"
@@ -126,21 +125,34 @@ def test_a_bad_mask_is_named(text, cause):
         ConfigSources(environment={"WARPPROXY_CAPTURE_MARK_MASK": text}).load()
 
 
+def use_of(server, source_port=40000):
+    addresses = {"source": b"\1" * 16, "destination": bytes([server] * 16)}
+    return addresses | {"source_port": source_port, "destination_port": 80, "version": 6}
+
+
 def test_history():
-    history = History()
-    first, second, third = (Ends(b"\1" * 4, 40000, bytes([n] * 4), 80) for n in (2, 3, 4))
+    history = History(secret=1)
+    first, second, third = map(use_of, (2, 3, 4))
     history.rehearsed(first, 100)
-    assert [history.is_proven(first._replace(source_port=1), s) for s in (159, 161)] == [
-        True,
-        False,
-    ]
+    assert [history.is_proven(use_of(2, source_port=1), s) for s in (159, 161)] == [True, False]
+    assert not history.is_proven(second, 100)
     assert history.dial_timeout_s(first, 0.8) == 0.8
     history.connected(first, 0.6)
     assert history.dial_timeout_s(first, 0.8) == pytest.approx(1.8)
     assert [history.failed(ends) for ends in (first, first, second, third)] == [0, 0, 0, 1]
-    history.captured(first)
+    history.captured(first, 0.001)
     assert not history.failed(second)
     assert [history.count_dial(first, now_s) for now_s in (0, 59, 61)] == [1, 2, 1]
+
+
+def test_only_a_client_known_to_be_near_is_given_up_at_its_first_repeat():
+    history, ends = History(secret=1), use_of(2)
+    assert [history.patience_s(ends, is_near) for is_near in (True, False)] == [0.3, 2.5]
+    history.captured(ends, 0.1)
+    assert history.patience_s(ends, False) == pytest.approx(0.6)
+    for rtt_s in (1.2, 0.001):
+        history.captured(ends, rtt_s)
+        assert history.patience_s(ends, True) == 2.5
 
 
 @pytest.mark.parametrize(

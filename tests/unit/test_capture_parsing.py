@@ -79,7 +79,6 @@ def test_a_resent_syn_keeps_its_header_and_gets_a_valid_checksum(ends, option_wo
     header[12] = (5 + option_words) << 4
     logged = Segment.parse(bare.ip_header + header + b"data on the SYN")
     assert logged.ends == ends
-    assert 0 <= logged.mss <= 65535
     tcp = logged.packet()[len(bare.ip_header) :]
     assert tcp[:16] + tcp[18:] == header[:16] + header[18:]
     covered = ends.source + ends.destination + struct.pack("!HH", 6, len(tcp)) + tcp

@@ -76,6 +76,9 @@ class Injector:
             set_mark(self._socket, mark)
             self._socket_mark = mark
 
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
     def close(self) -> None:
         self._socket.close()
 

@@ -61,7 +61,7 @@ class Inspector:
             code = ctypes.get_errno()
             self.close()
             raise OSError(code, os.strerror(code))
-        self._read_options, self._receive_frame = (
+        self.read_options_fd, self.receive_frame_fd = (
             library.bpf_program__fd(library.bpf_object__find_program_by_name(self._object, name))
             for name in (b"read_options", b"receive_frame")
         )
@@ -72,7 +72,7 @@ class Inspector:
         """Of the connection in this namespace that sends such packets, if there is one."""
         ports = struct.pack("!HH", sent.destination_port, sent.source_port)
         question = _QUESTION.pack(sent.version == 6, sent.destination + sent.source + ports)
-        if not self._run(self._read_options, question):
+        if not self._run(self.read_options_fd, question):
             return None
         timeout_ms, keepalive, idle, interval, probes, bound = _OPTIONS.unpack_from(self._answer)
         idle_s, interval_s = round(idle * self._jiffy_s), round(interval * self._jiffy_s)
@@ -80,7 +80,7 @@ class Inspector:
 
     def receive(self, frame: bytes, device: int) -> bool:
         """Have an Ethernet frame arrive at an interface, as if from the wire."""
-        return self._run(self._receive_frame, frame + struct.pack("=I", device))
+        return self._run(self.receive_frame_fd, frame + struct.pack("=I", device))
 
     def _run(self, program: int, packet: bytes) -> bool:
         answer = self._answer

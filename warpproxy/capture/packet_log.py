@@ -4,7 +4,6 @@ import contextlib
 import errno
 import socket
 import struct
-import time
 from collections.abc import Iterator
 from enum import StrEnum
 from typing import NamedTuple
@@ -20,12 +19,12 @@ _MARK, _IN_DEVICE, _OUT_DEVICE, _PAYLOAD, _PREFIX = 2, 4, 5, 9, 10
 _SO_RCVBUFFORCE = 33
 # Room for all the SYNs that the rules can hold during one lease.
 _BUFFER_BYTES = 16 << 20
-# So that a flood of packets cannot keep the event loop from renewing the lease.
+# So that a flood of packets cannot keep the reader from its deadline.
 _DATAGRAMS_PER_READ = 128
 
 
 class Event(StrEnum):
-    """Why a packet was logged."""
+    """Why a packet was logged. netfilter.pxd has those up to ANSWERED in the same order."""
 
     #: A SYN was held: one routed through a gateway, or one leaving or entering a sidecar.
     ROUTED = "routed"
@@ -78,7 +77,6 @@ def log_group(slot: int) -> int:
 
 class PacketLog:
     def __init__(self, slot: int) -> None:
-        self._behind_since_s: float | None = None
         self._netlink = netlink.Netlink(netlink.NETLINK_NETFILTER)
         try:
             self._subscribe(log_group(slot))
@@ -101,11 +99,6 @@ class PacketLog:
     def fileno(self) -> int:
         return self._netlink.socket.fileno()
 
-    @property
-    def lag_s(self) -> float:
-        """For how long packets have come faster than they are read."""
-        return 0 if self._behind_since_s is None else time.monotonic() - self._behind_since_s
-
     def read(self) -> Iterator[Logged]:
         """Some of what is waiting. A SYN lost to an overflow is as one lost on the wire."""
         for _ in range(_DATAGRAMS_PER_READ):
@@ -115,7 +108,6 @@ class PacketLog:
                 if error.errno == errno.ENOBUFS:
                     continue
                 if error.errno == errno.EAGAIN:
-                    self._behind_since_s = None
                     return
                 raise
             for kind, body in received:
@@ -126,7 +118,6 @@ class PacketLog:
                     in_device = int.from_bytes(found.get(_IN_DEVICE, b""))
                     out_device = int.from_bytes(found.get(_OUT_DEVICE, b""))
                     yield Logged(event, segment, mark, in_device, out_device)
-        self._behind_since_s = self._behind_since_s or time.monotonic()
 
     def close(self) -> None:
         self._netlink.close()

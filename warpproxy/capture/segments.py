@@ -10,10 +10,8 @@ MAX_HEADER_BYTES = 100
 
 _IP_HEADER_BYTES = {4: 20, 6: 40}
 _TCP_HEADER_BYTES = 20
-_DEFAULT_MSS = {4: 536, 6: 1220}
-_SYN, _RST, _ACK, _ECE, _CWR = 0x02, 0x04, 0x10, 0x40, 0x80
+_SYN, _RST, _ACK = 0x02, 0x04, 0x10
 _TOO_BIG = {4: (socket.IPPROTO_ICMP, 3, 4), 6: (socket.IPPROTO_ICMPV6, 2, 0)}
-_END, _PADDING, _MSS = 0, 1, 2
 
 
 class Ends(NamedTuple):
@@ -97,10 +95,6 @@ class Segment(NamedTuple):
         tcp = struct.pack("!HHIIBBH4x", *ports, *numbers, 0x50, flags, 0xFFFF)
         return cls(ends, 0, hop_limit, _ip_header(ends, socket.IPPROTO_TCP, hop_limit), tcp)
 
-    def answer(self) -> "Segment":
-        """A SYN-ACK for this SYN."""
-        return self._made(self.ends.reversed(), _SYN | _ACK, 0, self.sequence + 1)
-
     def acknowledgment(self) -> "Segment":
         """The ACK for this SYN-ACK."""
         return self._made(self.ends.reversed(), _ACK, self.acknowledged, self.sequence + 1)
@@ -115,10 +109,6 @@ class Segment(NamedTuple):
         tcp[4:8], tcp[13] = ((self.sequence - 1) % (1 << 32)).to_bytes(4), _ACK
         return self._replace(tcp_header=bytes(tcp))
 
-    def signed(self, urgent_pointer: int) -> "Segment":
-        header = self.tcp_header
-        return self._replace(tcp_header=header[:18] + urgent_pointer.to_bytes(2) + header[20:])
-
     @property
     def sequence(self) -> int:
         return int.from_bytes(self.tcp_header[4:8])
@@ -128,30 +118,11 @@ class Segment(NamedTuple):
         return int.from_bytes(self.tcp_header[8:12])
 
     @property
-    def urgent_pointer(self) -> int:
-        return int.from_bytes(self.tcp_header[18:20])
-
-    @property
     def packet_bytes(self) -> int:
         """With its data."""
         if self.ends.version == 4:
             return int.from_bytes(self.ip_header[2:4])
         return len(self.ip_header) + int.from_bytes(self.ip_header[4:6])
-
-    @property
-    def asks_for_ecn(self) -> bool:
-        """Of a SYN."""
-        return self.tcp_header[13] & (_ECE | _CWR) == _ECE | _CWR
-
-    @property
-    def mss(self) -> int:
-        """What a SYN announces, or the protocol's default."""
-        options = self.tcp_header[_TCP_HEADER_BYTES:]
-        while len(options) >= 4 and options[0] != _END:
-            if options[0] == _MSS and options[1] == 4:
-                return int.from_bytes(options[2:4])
-            options = options[1 if options[0] == _PADDING else max(options[1], 2) :]
-        return _DEFAULT_MSS[self.ends.version]
 
     def packet(self) -> bytes:
         """The headers with a fresh TCP checksum, since offloading leaves it unfinished.

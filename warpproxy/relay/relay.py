@@ -76,11 +76,19 @@ class Relay:
         try:
             self._engine.prepare(sock.fileno())
         except OSError as error:
-            raise WarpproxyError(
-                f"cannot use the congestion control {self._congestion_name.decode()} "
-                f"({error.strerror}): load its module, list it in "
-                "net.ipv4.tcp_allowed_congestion_control, or choose another with --congestion"
-            ) from None
+            raise WarpproxyError(self.why_unprepared(error.strerror)) from None
+
+    def why_unprepared(self, cause: str | None) -> str:
+        return (
+            f"cannot use the congestion control {self._congestion_name.decode()} "
+            f"({cause}): load its module, list it in "
+            "net.ipv4.tcp_allowed_congestion_control, or choose another with --congestion"
+        )
+
+    @property
+    def engine(self) -> Engine:
+        """For compiled code, which hands over pairs without the GIL."""
+        return self._engine
 
     def start_forwarding(self, listener: socket.socket, target: Address, dial_mark: int) -> None:
         """Accept on a prepared listener and dial an IP address. A second call retargets."""

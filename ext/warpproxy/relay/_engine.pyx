@@ -14,23 +14,20 @@ from libc.string cimport memcpy, memset
 cimport warpproxy.relay.linux as linux
 from warpproxy.relay._balance cimport move_busy_flows
 from warpproxy.relay._buffers cimport largest_buffer_bytes, reserve_as_found
-from warpproxy.relay._flow cimport end_flow, mature, open_flow
+from warpproxy.relay._flow cimport count_failure, end_flow, mature, open_flow
 from warpproxy.relay._forward cimport watch_listener
 from warpproxy.relay._legs cimport prepare_leg, read_peer, set_congestion
 from warpproxy.relay._pipes cimport close_idle_pipes, return_pipe
 from warpproxy.relay._worker cimport free_worker, init_worker, run_worker, wake_worker
 from warpproxy.relay.linux cimport sockaddr_in6
 from warpproxy.relay.model cimport (
-    CLIENT, ERRNO_COUNT, FLOWING, HANDED_OVER, MAX_LISTENERS, OUTCOME_COUNT, SERVER,
-    Counters, Flow, Leg, Listener, Settings, Shared, Worker, lock_worker, monotonic_us,
-    unlock_worker,
+    CLIENT, DIAL_FAILED, ERRNO_COUNT, FLOW_LIMIT_REACHED, FLOWING, HANDED_OVER, MAX_LISTENERS,
+    OUTCOME_COUNT, SERVER, Counters, Flow, Leg, Listener, Settings, Worker, lock_worker,
+    monotonic_us, unlock_worker,
 )
 
 
 cdef class Engine:
-    cdef Shared shared
-    cdef Settings settings
-
     def __cinit__(self, int worker_count, long slot_count):
         self.shared.workers = <Worker *>calloc(worker_count, sizeof(Worker))
         if self.shared.workers == NULL:
@@ -48,6 +45,48 @@ cdef class Engine:
         if not 0 <= index < self.shared.worker_count:
             raise IndexError(index)
         return &self.shared.workers[index]
+
+    cdef Worker *lock_idlest(self) noexcept nogil:
+        """The one with the fewest flows, unless it is at work and another is waiting."""
+        cdef Worker *worker = self.shared.workers
+        cdef Worker *other
+        cdef int index, count = self.shared.worker_count
+        for other in self.shared.workers[:count]:
+            if linux.relaxed_load(&other.flow_count) < linux.relaxed_load(&worker.flow_count):
+                worker = other
+        for index in range(count):
+            other = &self.shared.workers[(worker - self.shared.workers + index) % count]
+            if linux.pthread_mutex_trylock(&other.lock) == 0:
+                other.now_us = monotonic_us()
+                return other
+        lock_worker(worker)
+        return worker
+
+    cdef bint has_room(self, long dials_under_way) noexcept nogil:
+        return linux.relaxed_load(&self.shared.flows) + dials_under_way < self.settings.max_flows
+
+    cdef void count_refusal(self, int error, const sockaddr_in6 *target) noexcept nogil:
+        cdef Worker *worker = self.lock_idlest()
+        count_failure(worker, error, target)
+        if error != FLOW_LIMIT_REACHED:
+            worker.counters.opened += 1
+            worker.counters.ended[<int>DIAL_FAILED] += 1
+        unlock_worker(worker)
+
+    cdef int take_pair(
+        self, int client_fd, int server_fd, int mode, const sockaddr_in6 *client,
+        const sockaddr_in6 *server,
+    ) noexcept nogil:
+        """Owns a new, connected pair unless it returns an errno."""
+        cdef Worker *worker = self.lock_idlest()
+        cdef Flow *flow = open_flow(worker, client_fd, server_fd)
+        cdef int error = errno if flow == NULL else 0
+        if flow != NULL:
+            flow.mode = mode
+            flow.legs[<int>CLIENT].peer = client[0]
+            flow.legs[<int>SERVER].peer = server[0]
+        unlock_worker(worker)
+        return error
 
     def run(self, int index):
         cdef Worker *worker = self.worker(index)

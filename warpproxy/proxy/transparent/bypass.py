@@ -10,7 +10,6 @@ from warpproxy.capture.marks import Kind
 from warpproxy.capture.rules.handshake import AVOID_S
 from warpproxy.capture.segments import Segment
 from warpproxy.config import Address
-from warpproxy.proxy.transparent.outcomes import Outcome
 
 log = logging.getLogger(__name__)
 
@@ -18,44 +17,41 @@ _LOG_INTERVAL_S = 10
 
 
 class Fault(Enum):
-    """A failure that would happen again: its outcome, how widely to avoid it, and its cause."""
+    """A failure that would happen again: how widely to avoid it, and its cause.
 
-    NO_ANSWER = Outcome.NO_ANSWER, Kind.NOTE_AVOID_PORT, "no answer to our SYN came back in time"
-    ASYMMETRIC = (
-        Outcome.ASYMMETRIC,
+    _machine.pxd has them in the same order.
+    """
+
+    SILENT_SERVER = Kind.NOTE_AVOID_PORT, "no answer to our SYN came back in time"
+    REPLY_AROUND = (
         Kind.NOTE_AVOID_HOST,
         "its replies reach the client around this host",
     )
     SYN_ASTRAY = (
-        Outcome.OTHER_ROUTE,
         Kind.NOTE_AVOID_HOST,
         "our SYN is routed otherwise than the client's",
     )
     ANSWER_ASTRAY = (
-        Outcome.OTHER_ROUTE,
         Kind.NOTE_AVOID_PORT,
         "our answer would leave by another interface than the client's SYN came by",
     )
-    SYN_DROPPED = Outcome.FIREWALLED, Kind.NOTE_AVOID_PORT, "the firewall drops our packets on lo"
+    SYN_DROPPED = Kind.NOTE_AVOID_PORT, "the firewall drops our packets on lo"
     ANSWER_DROPPED = (
-        Outcome.FIREWALLED,
         Kind.NOTE_AVOID_PORT,
         "the firewall drops our answer to the client, as a VPN's rule against spoofing does",
     )
     ACK_DROPPED = (
-        Outcome.FIREWALLED,
         Kind.NOTE_AVOID_CLIENT,
         "the input chain drops the client's packets",
     )
-    UNHEARD = Outcome.UNHEARD, Kind.NOTE_AVOID_CLIENT, "the client does not hear our answer"
+    ANSWER_UNHEARD = Kind.NOTE_AVOID_CLIENT, "the client does not hear our answer"
     SILENT_CLIENT = (
-        Outcome.ABANDONED,
         Kind.NOTE_AVOID_CLIENT,
         "the client's ACK never reached our listener",
     )
 
-    def __init__(self, outcome: Outcome, note: Kind, cause: str) -> None:
-        self.outcome, self.note, self.cause = outcome, note, cause
+    def __init__(self, note: Kind, cause: str) -> None:
+        self.note, self.cause = note, cause
 
 
 class Bypass:

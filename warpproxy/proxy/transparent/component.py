@@ -16,13 +16,12 @@ from warpproxy.capture.inspector import Inspector
 from warpproxy.capture.lease import RENEWAL_INTERVAL_S
 from warpproxy.capture.marks import Kind
 from warpproxy.capture.nftables import NftablesError
-from warpproxy.capture.packet_log import Event
 from warpproxy.capture.policy import Policy, matched_entries
 from warpproxy.capture.session import Session, explaining, usable_versions
 from warpproxy.config import Config
 from warpproxy.errors import WarpproxyError
+from warpproxy.proxy.transparent._history import LONGEST_DIAL_S
 from warpproxy.proxy.transparent.handshakes import Handshakes
-from warpproxy.proxy.transparent.history import LONGEST_DIAL_S
 from warpproxy.proxy.transparent.metrics import CaptureCollector
 from warpproxy.proxy.transparent.outcomes import Outcome
 from warpproxy.proxy.transparent.survey import Survey
@@ -30,9 +29,6 @@ from warpproxy.runtime import Component, Runtime
 
 log = logging.getLogger(__name__)
 
-_HELD = (Event.ROUTED, Event.OUTBOUND, Event.INBOUND)
-_ACCEPT_PAUSE_S = 0.1
-_FULL_LOG_INTERVAL_S = 60
 _BROKEN_PAUSE_S = 10
 _SURVEY_INTERVAL_S = 1
 
@@ -59,12 +55,9 @@ class Transparent(Component):
         #: By `warpproxy drain`, and by the process's own way out.
         self._is_drained = False
         self._is_leaving = False
-        self._is_full = False
-        self._broken_until_s = 0.0
-        self._full_logged_at_s = -float("inf")
 
     async def start(self) -> None:
-        runtime, resources, loop = self.runtime, self._resources, asyncio.get_running_loop()
+        runtime, resources = self.runtime, self._resources
         versions = _check_host(self._config.gateway)
         self._own_ports = self._ports_of(runtime.config)
         predecessors = await asyncio.to_thread(_other_proxies) if self._is_successor else {}
@@ -84,9 +77,9 @@ class Transparent(Component):
             return
         inspector = await self._load_inspector()
         self._handshakes = Handshakes(
-            runtime, self._session, self._listeners, self._survey, inspector
+            runtime, self._session, self._listeners, inspector, self._renew
         )
-        resources.callback(self._handshakes.close)
+        resources.callback(self._handshakes.stop)
         if self._is_successor:
             # Else `doctor` would doubt the policy after an upgrade.
             for slot, status in predecessors.items():
@@ -94,11 +87,6 @@ class Transparent(Component):
                 self._session.matched_before |= {*matched, *status.get("matched_before", ())}
             self._handshakes.flows.prepare_to_inherit()
             runtime.inherit_captured = self._handshakes.flows.inherit
-        loop.add_reader(self._session.packet_log.fileno(), self._read_log)
-        resources.callback(loop.remove_reader, self._session.packet_log.fileno())
-        for version, listener in self._listeners.items():
-            self._watch_listener(version)
-            resources.callback(loop.remove_reader, listener.fileno())
         await self._offer_controls()
         resources.callback(asyncio.create_task(self._keep_surveying()).cancel)
         self._renew()
@@ -179,11 +167,10 @@ class Transparent(Component):
         if self._missing:
             return
         self._renew()
-        self._read_log()
         deadline_s = time.monotonic() + LONGEST_DIAL_S
         while self._handshakes and time.monotonic() < deadline_s:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
-        self._handshakes.close()
+        self._handshakes.end_all()
 
     async def resume(self) -> None:
         self._is_leaving = False
@@ -220,13 +207,13 @@ class Transparent(Component):
             return "drained"
         if self._missing:
             return "unsupported"
-        if self._is_broken:
+        if self._handshakes.is_broken:
             return "failing"
         if self._session.lease.unrouted:
             return "unrouted"
         if any(each.network is None for each in self._survey.facts.hindrances):
             return "hindered"
-        return "full" if self._is_full else "capturing"
+        return "full" if self._handshakes.is_full else "capturing"
 
     def _why_not_ready(self) -> str | None:
         if not self._missing and self._session.lease.has_lapsed:
@@ -274,93 +261,9 @@ class Transparent(Component):
         if self._renewal:
             self._renewal.cancel()
         self._renewal = asyncio.get_running_loop().call_later(RENEWAL_INTERVAL_S, self._renew)
-        if self._session.lease.has_lapsed:
-            self._discard_stale()
-        if self._session.packet_log.lag_s:
-            # A read that stopped just at the end has not found that out.
-            asyncio.get_running_loop().call_soon(self._read_log)
-        elif self._has_room_again:
-            self._is_full = False
-        self._session.lease.renew(is_open=self._takes_more)
+        is_open = not (self._is_drained or self._is_leaving)
+        self._handshakes.renew(self._config, self._survey.facts, self._most_held, is_open=is_open)
         self._handshakes.flows.follow_timeouts()
-
-    @property
-    def _has_room_again(self) -> bool:
-        return not self._session.packet_log.lag_s and len(self._handshakes) <= self._most_held // 2
-
-    @property
-    def _takes_more(self) -> bool:
-        return not (self._is_drained or self._is_leaving or self._is_full or self._is_broken)
-
-    @property
-    def _is_broken(self) -> bool:
-        return time.monotonic() < self._broken_until_s
-
-    def _discard_stale(self) -> None:
-        """Dialling for a client that has since connected directly would reset its connection."""
-        log.warning("the proxy stalled for longer than its lease: connections went direct")
-        self._handshakes.drop_dials()
-        while entries := list(self._session.packet_log.read()):
-            for logged in entries:
-                if logged.event in _HELD:
-                    self._handshakes.settle(logged, Outcome.ABANDONED)
-                else:
-                    self._handshakes.observe(logged)
-
-    def _read_log(self) -> None:
-        if not self._listeners:
-            return  # Stopped since this was scheduled.
-        try:
-            self._handle_log()
-        except Exception as error:
-            # The lease covers a loop that hangs, but not one that fails on every SYN.
-            self._broken_until_s = time.monotonic() + _BROKEN_PAUSE_S
-            self._session.lease.shut()
-            is_bug = not isinstance(error, WarpproxyError)
-            message = "new connections go direct for %d s: %s"
-            log.error(message, _BROKEN_PAUSE_S, error, exc_info=is_bug)
-
-    def _handle_log(self) -> None:
-        if self._session.lease.has_lapsed:
-            self._renew()
-        handshakes = self._handshakes
-        for logged in self._session.packet_log.read():
-            if logged.event not in _HELD:
-                handshakes.observe(logged)
-            elif self._session.lease.has_lapsed:
-                handshakes.settle(logged, Outcome.ABANDONED)
-            elif self._takes_more:
-                handshakes.begin(logged)
-                if len(handshakes) >= self._most_held:
-                    limit = "capture.max_held_syns, or net.core.somaxconn"
-                    self._become_full(f"{len(handshakes)} SYNs are held ({limit})")
-                elif self._session.packet_log.lag_s > self._config.max_delay_ms / 1000:
-                    self._become_full("SYNs wait for longer than capture.max_delay_ms")
-            else:
-                outcome = Outcome.NO_ROOM if self._is_full else Outcome.NOT_CAPTURING
-                handshakes.let_pass(logged, outcome)
-        if self._is_full and self._has_room_again:
-            self._renew()
-
-    def _become_full(self, cause: str) -> None:
-        self._is_full = True
-        self._session.lease.shut()
-        if time.monotonic() - self._full_logged_at_s > _FULL_LOG_INTERVAL_S:
-            self._full_logged_at_s = time.monotonic()
-            log.warning("%s: new connections go direct for now", cause)
-
-    def _watch_listener(self, version: int) -> None:
-        if listener := self._listeners.get(version):
-            asyncio.get_running_loop().add_reader(listener.fileno(), self._accept, version)
-
-    def _accept(self, version: int) -> None:
-        try:
-            self._handshakes.accept(version)
-        except OSError as error:
-            self.runtime.relay.count_failure(error, "a captured connection")
-            loop = asyncio.get_running_loop()
-            loop.remove_reader(self._listeners[version].fileno())
-            loop.call_later(_ACCEPT_PAUSE_S, self._watch_listener, version)
 
 
 def _awaitable(ask: Callable[[], dict[str, object]]) -> Callable[[], Awaitable[dict[str, object]]]:

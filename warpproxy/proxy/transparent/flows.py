@@ -16,50 +16,41 @@ from warpproxy.capture.session import Session
 from warpproxy.proxy.transparent.black_holes import BlackHoles
 from warpproxy.proxy.transparent.legs import Legs
 from warpproxy.proxy.transparent.timeouts import TimeoutFollower
-from warpproxy.relay import Mode
 from warpproxy.relay.saved import SavedFlow
 from warpproxy.runtime import Runtime
 
 #: Well within the time for which the rules remember a quiet flow.
-_INNER_KEEPALIVE_S = 60
+INNER_KEEPALIVE_S = 60
 #: A flow this young may have begun after the old process's ways were copied.
 _YOUNG_US = 10_000_000
 
+#: Its descriptor, and the ends of its SYN.
+Leg = tuple[int, Ends]
+
 
 class Flows:
-    def __init__(self, runtime: Runtime, session: Session, inspector: Inspector | None) -> None:
-        self._runtime = runtime
+    def __init__(
+        self,
+        runtime: Runtime,
+        session: Session,
+        inspector: Inspector | None,
+        stillness: contextlib.AbstractContextManager[None],
+    ) -> None:
         self._session = session
         self._marks = runtime.table.marks
         self._is_gateway = runtime.config.capture.gateway is not None
-        self._legs = Legs()
+        self._legs = Legs(stillness)
         self._timeouts = TimeoutFollower(inspector, self._legs) if inspector else None
         self._black_holes = BlackHoles(self._marks, session.injectors, self._legs)
         #: From the handover's thread: applications' ends that are not being watched yet.
         self._inherited: deque[Ends] = deque()
         self._has_old_ways = False
 
-    def adopt(
-        self,
-        direction: Event,
-        client: socket.socket,
-        ends: Ends,
-        server: socket.socket,
-        server_ends: Ends,
-    ) -> None:
-        """Each leg comes with the ends of its SYN."""
-        self._link(client, ends, server, server_ends)
-        if not self._is_gateway:
-            is_outbound = direction is Event.OUTBOUND
-            if self._runtime.config.relay.keepalive_idle_s > _INNER_KEEPALIVE_S:
-                _keep_fresh(client if is_outbound else server)
-            if self._timeouts:
-                self._timeouts.watch(
-                    ends if is_outbound else server_ends.reversed(), time.monotonic()
-                )
-        self._runtime.relay.adopt(
-            client, server, Mode.GATEWAY if self._is_gateway else Mode.SIDECAR
-        )
+    def follow(self, direction: Event, client: Leg, server: Leg, captured_s: float) -> None:
+        self._link(client, server)
+        if self._timeouts:
+            application = client[1] if direction is Event.OUTBOUND else server[1].reversed()
+            self._timeouts.watch(application, captured_s)
 
     def prepare_to_inherit(self) -> None:
         if self._is_gateway:
@@ -72,7 +63,7 @@ class Flows:
         with contextlib.suppress(OSError, KeyError):
             ends = Ends.between(flow.client.getpeername(), flow.client.getsockname())
             server_ends = Ends.between(flow.server.getsockname(), flow.server.getpeername())
-            self._link(flow.client, ends, flow.server, server_ends)
+            self._link((flow.client.fileno(), ends), (flow.server.fileno(), server_ends))
             injector = self._session.injectors[ends.version]
             if self._is_gateway:
                 if not self._has_old_ways or flow.state["age_us"] < _YOUNG_US:
@@ -93,11 +84,10 @@ class Flows:
         is_alike = old & self._marks.prefix_mask == self._marks.prefix
         return old & ~self._marks.mask if is_alike else 0
 
-    def _link(
-        self, client: socket.socket, ends: Ends, server: socket.socket, server_ends: Ends
-    ) -> None:
-        self._legs.link(ends, server, server_ends)
-        self._legs.link(server_ends.reversed(), client, ends.reversed())
+    def _link(self, client: Leg, server: Leg) -> None:
+        (client_fd, ends), (server_fd, server_ends) = client, server
+        self._legs.link(ends, server_fd, server_ends)
+        self._legs.link(server_ends.reversed(), client_fd, ends.reversed())
 
     def observe(self, logged: Logged) -> None:
         event, segment = logged.event, logged.segment
@@ -140,4 +130,4 @@ class Flows:
 
 
 def _keep_fresh(inner: socket.socket) -> None:
-    inner.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _INNER_KEEPALIVE_S)
+    inner.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, INNER_KEEPALIVE_S)

@@ -20,13 +20,14 @@ class Legs:
     ends. An entry goes when its number comes up again, which bounds them by the descriptors.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, stillness: contextlib.AbstractContextManager[None]) -> None:
+        """Within `stillness`, no number goes to a new leg."""
+        self._stillness = stillness
         self._onward: dict[Ends, tuple[int, Ends]] = {}
         self._arriving: dict[int, Ends] = {}
         self._usual_idle_s: dict[Ends, int] = {}
 
-    def link(self, arriving: Ends, onward: socket.socket, onward_ends: Ends) -> None:
-        descriptor = onward.fileno()
+    def link(self, arriving: Ends, descriptor: int, onward_ends: Ends) -> None:
         earlier = self._arriving.get(descriptor)
         if earlier and self._onward.get(earlier, (None,))[0] == descriptor:
             self._onward.pop(earlier, None)
@@ -41,6 +42,7 @@ class Legs:
         """None if the flow has ended. If it ends meanwhile, the OSError is swallowed."""
         descriptor, ends = self._onward.get(arriving, (-1, arriving))
         with contextlib.ExitStack() as stack:
+            stack.enter_context(self._stillness)
             stack.enter_context(contextlib.suppress(OSError))
             found = None
             with contextlib.suppress(OSError, ValueError):

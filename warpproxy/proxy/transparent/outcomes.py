@@ -1,11 +1,10 @@
 """How a held SYN can end."""
 
-import errno
 from enum import StrEnum
 
 
 class Outcome(StrEnum):
-    """All but the first and the last went direct."""
+    """All but the first and the last went direct. _machine.pxd has them in the same order."""
 
     CAPTURED = "captured"
     REFUSED = "refused"
@@ -19,14 +18,3 @@ class Outcome(StrEnum):
     NO_ROOM = "no_room"
     NOT_CAPTURING = "not_capturing"
     ABANDONED = "abandoned"
-
-    @classmethod
-    def of_error(cls, code: int | None) -> "Outcome":
-        """Of a dial."""
-        if code in (errno.ECONNREFUSED, errno.ECONNRESET, errno.EPIPE):
-            return cls.REFUSED
-        if code in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS):
-            return cls.NO_ROOM
-        if code in (errno.EADDRINUSE, errno.EADDRNOTAVAIL):
-            return cls.NO_ROOM
-        return cls.UNREACHABLE

@@ -105,7 +105,7 @@ class CaptureConfig(Section):
     accelerate: tuple[_Selector, ...] = Field(default=(), max_length=MAX_SELECTORS)
     bypass: tuple[_Selector, ...] = Field(default=(), max_length=MAX_SELECTORS)
     default_bypass: bool = True
-    max_held_syns: int = Field(default=1024, ge=1, le=4096)
+    max_held_syns: int = Field(default=4096, ge=1, le=4096)
     max_syns_per_s: int = Field(default=20_000, ge=1, le=100_000)
     max_delay_ms: int = Field(default=25, ge=1, le=500)
     handshake_timeout_s: float = Field(default=0.8, ge=0.1, le=3)

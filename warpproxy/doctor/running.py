@@ -17,7 +17,7 @@ _STATES = {
     "failing": ("fails on new connections", "see its log"),
     "full": (
         "holds all the SYNs that it may",
-        "raise capture.max_held_syns and net.core.somaxconn",
+        "raise net.core.somaxconn and capture.max_held_syns to 4096, or bypass some traffic",
     ),
     "hindered": ("finds something on this host in its way", "see the other checks, and its log"),
     "unsupported": ("runs on a kernel that lacks a feature", "see the check of the kernel"),

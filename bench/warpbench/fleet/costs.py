@@ -22,7 +22,7 @@ _IDLE_PORT, _BULK_PORT, _DIRECT_PORT = 8000, 8001, 8002
 class Costs(Record):
     #: The proxy's resident memory, and the kernel's objects beyond a direct connection's.
     idle_flow_bytes: float
-    #: To open, greet and reset one: on all of the proxy's threads, and on its event loop alone.
+    #: To open, greet and reset one: on all of the proxy's threads, and on the handshakes' alone.
     connection_cpu_us: float
     connection_loop_us: float
     #: The proxy's own threads.
@@ -66,8 +66,7 @@ class _Rig:
         return int(slab[1]) * 1024 + usage.rss_bytes(self.pid)
 
     def cpu_s(self) -> tuple[float, float]:
-        loop_ns = Path(f"/proc/{self.pid}/task/{self.pid}/schedstat").read_text().split()[0]
-        return usage.cpu_s(self.pid), int(loop_ns) / 1e9
+        return usage.cpu_s(self.pid), usage.cpu_s(self.pid, "warp-connect")
 
 
 def measure() -> Costs:

@@ -50,8 +50,8 @@ class Fleet:
 
 def size(costs: Costs, gbps: float, flows: int) -> Fleet:
     connections_per_s = flows / FLOW_LIFETIME_S
-    event_loops = connections_per_s * costs.connection_loop_us / 1e6
-    working = math.ceil(max(gbps / GATEWAY_GBPS, flows / GATEWAY_FLOWS, event_loops) / UTILISATION)
+    handshakes = connections_per_s * costs.connection_loop_us / 1e6
+    working = math.ceil(max(gbps / GATEWAY_GBPS, flows / GATEWAY_FLOWS, handshakes) / UTILISATION)
     cores = gbps * costs.all_cores_per_gbps + connections_per_s * costs.connection_cpu_us / 1e6
     memory_bytes = flows * costs.idle_flow_bytes + gbps * 1e9 / 8 * BUFFERED_S
     return Fleet(

@@ -81,7 +81,7 @@ def sizing(paths: Sequence[Path]) -> str:
     rows = {
         "memory of an idle flow, with the kernel's, KB": f"{costs.idle_flow_bytes / 1000:.0f}",
         "CPU to open and close a connection, us": f"{costs.connection_cpu_us:.0f}",
-        "of that, on the event loop": f"{costs.connection_loop_us:.0f}",
+        "of that, on one thread": f"{costs.connection_loop_us:.0f}",
         "cores for 1 Gbit/s, the proxy's threads": f"{costs.proxy_cores_per_gbps:.2f}",
         "with the kernel's work for both hosts and both routers": f"{costs.all_cores_per_gbps:.2f}",
     }

@@ -36,6 +36,7 @@ class Flows:
         inspector: Inspector | None,
         stillness: contextlib.AbstractContextManager[None],
     ) -> None:
+        self._runtime = runtime
         self._session = session
         self._marks = runtime.table.marks
         self._is_gateway = runtime.config.capture.gateway is not None

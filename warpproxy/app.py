@@ -16,6 +16,7 @@ from warpproxy.handover import Predecessor
 from warpproxy.lifecycle import Lifecycle, hold_signals, path_limits
 from warpproxy.packets.component import PacketPath
 from warpproxy.proxy.forward.component import Forwarder
+from warpproxy.proxy.groups import Groups
 from warpproxy.proxy.timestamps import TimestampStripper
 from warpproxy.proxy.transparent.component import Transparent
 from warpproxy.relay import Relay
@@ -29,6 +30,7 @@ def components(runtime: Runtime) -> list[Component]:
     parts = [
         gain,
         LimitCheck(runtime),
+        Groups(runtime),
         AdminServer(runtime, gain),
         TimestampStripper(runtime),
         Forwarder(runtime),

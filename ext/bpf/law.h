@@ -75,6 +75,7 @@ struct warp_flow {
 	u32 round_lost_packets;
 	u32 backed_off_at_us;
 	u32 growth_credit;
+	u32 portion_id;
 	u8 past_slow_start;
 	u8 was_directed;
 	u8 was_hungry;
@@ -90,6 +91,44 @@ WARP_INLINE u64 warp_min(u64 a, u64 b)
 WARP_INLINE u64 warp_max(u64 a, u64 b)
 {
 	return a > b ? a : b;
+}
+
+WARP_INLINE struct warp_portion *warp_portion_of(const struct warp_flow *flow,
+						 struct warp_board *board)
+{
+	struct warp_portion *portion = &board->portions[flow->portion_id & (WARP_SLOTS - 1)];
+
+	return flow->portion_id && portion->id == flow->portion_id ? portion : 0;
+}
+
+WARP_INLINE void warp_read_assignment(struct warp_flow *flow, struct warp_board *board)
+{
+	struct warp_assignment *letter = &board->assignments[flow->id & (WARP_BINDING_SLOTS - 1)];
+
+	if (board->is_divided && flow->id && letter->flow_id == flow->id)
+		flow->portion_id = letter->portion_id;
+}
+
+/* There are groups, and the flow does not know its own. */
+WARP_INLINE int warp_is_stranger(const struct warp_flow *flow, struct warp_board *board)
+{
+	return board->is_divided && flow->portion_id != WARP_EXEMPT && !warp_portion_of(flow, board);
+}
+
+/* Zero is none. */
+WARP_INLINE u64 warp_group_cap(const struct warp_flow *flow, struct warp_board *board)
+{
+	const struct warp_portion *portion = warp_portion_of(flow, board);
+
+	return portion ? portion->flow_cap : 0;
+}
+
+WARP_INLINE u64 warp_within_group_cap(const struct warp_flow *flow, struct warp_board *board,
+				      u64 rate)
+{
+	u64 cap = warp_group_cap(flow, board);
+
+	return cap ? warp_min(rate, cap) : rate;
 }
 
 /* The path that the flow was given, or else the last one to its peer. */
@@ -126,9 +165,11 @@ WARP_INLINE int warp_is_directed(const struct warp_path *path, struct warp_board
 	       !(unread_since_us && now_us > unread_since_us + WARP_STALE_US);
 }
 
-WARP_INLINE int warp_is_local(const struct warp_path *path, const struct warp_socket *socket,
-			      struct warp_board *board)
+WARP_INLINE int warp_is_local(const struct warp_flow *flow, const struct warp_path *path,
+			      const struct warp_socket *socket, struct warp_board *board)
 {
+	if (warp_group_cap(flow, board))
+		return 0;
 	if (path)
 		return warp_directive_of(path, board)->mode == WARP_LOCAL;
 	return (socket->flags & WARP_NEAR) && !board->unknown_path_rate;
@@ -145,13 +186,26 @@ WARP_INLINE void warp_pace(struct warp_socket *socket, u64 rate)
 	socket->rate = warp_max(rate, socket->segment_bytes);
 }
 
-WARP_INLINE u64 warp_share(const struct warp_path *path, struct warp_board *board)
+WARP_INLINE u64 warp_share(const struct warp_flow *flow, const struct warp_path *path,
+			   struct warp_board *board)
 {
-	return warp_min(warp_directive_of(path, board)->flow_rate, path->flow_cap);
+	const struct warp_directive *directive = warp_directive_of(path, board);
+	const struct warp_portion *portion = warp_portion_of(flow, board);
+	u64 rate = directive->flow_rate, path_cap = path->flow_cap;
+
+	if (portion && rate && portion->bottleneck_id == path->bottleneck_id) {
+		u64 part = portion->flow_part;
+
+		rate = (directive->rate * part >> WARP_PART_BITS) + 1;
+		/* A new path's cap is meant for even shares, and this flow may be due several. */
+		if (!path->is_limited)
+			path_cap *= (part * directive->hungry_flows >> WARP_PART_BITS) + 1;
+	}
+	return warp_min(rate, path_cap);
 }
 
-WARP_INLINE void warp_obey(struct warp_socket *socket, const struct warp_path *path,
-			   struct warp_board *board, u64 rate)
+WARP_INLINE void warp_obey(const struct warp_flow *flow, struct warp_socket *socket,
+			   const struct warp_path *path, struct warp_board *board, u64 rate)
 {
 	const struct warp_directive *directive = warp_directive_of(path, board);
 	s64 flight_us = (s64)directive->flight_us + path->extra_flight_us;
@@ -159,6 +213,7 @@ WARP_INLINE void warp_obey(struct warp_socket *socket, const struct warp_path *p
 	u64 packets = window_bytes / warp_max(socket->segment_bytes, 1) + 2;
 
 	socket->window_packets = warp_min(warp_max(packets, WARP_MIN_WINDOW), WARP_MAX_WINDOW);
+	rate = warp_within_group_cap(flow, board, rate);
 	/* Flows at one rate would stay in step, and the same ones would always meet a full buffer.
 	 * So each strays at random, by up to an eighth. */
 	if (directive->hungry_flows > 1) {
@@ -227,14 +282,15 @@ WARP_INLINE void warp_reno_rate(const struct warp_flow *flow, struct warp_socket
 {
 	u64 rate, limit = board->unknown_path_rate;
 
-	if (warp_is_local(path, socket, board)) {
+	if (warp_is_local(flow, path, socket, board)) {
 		socket->rate = WARP_UNPACED;
 		return;
 	}
 	rate = warp_rate_of_window(socket, socket->window_packets);
 	rate = flow->past_slow_start ? rate + rate / 4 : rate * 3;
-	if (path && warp_share(path, board))
-		limit = warp_share(path, board);
+	if (path && warp_share(flow, path, board))
+		limit = warp_share(flow, path, board);
+	rate = warp_within_group_cap(flow, board, rate);
 	warp_pace(socket, limit ? warp_min(rate, limit) : rate);
 }
 
@@ -268,12 +324,14 @@ WARP_INLINE void warp_on_wake(struct warp_flow *flow, struct warp_socket *socket
 	struct warp_directive *directive;
 	u64 woken, hungry, cold_rate;
 
+	warp_read_assignment(flow, board);
 	/* A slow pace also empties the flight between bursts, and that is no pause. */
-	if (flow->was_hungry || warp_is_local(path, socket, board))
+	if (flow->was_hungry || warp_is_local(flow, path, socket, board))
 		return;
 	warp_begin_span(flow, socket->now_us);
 	flow->woke = 1;
-	if (!path || !warp_is_directed(path, board, socket->now_us)) {
+	if (!path || !warp_is_directed(path, board, socket->now_us) ||
+	    warp_is_stranger(flow, board)) {
 		socket->window_packets = warp_min(socket->window_packets, WARP_INITIAL_WINDOW);
 		flow->past_slow_start = flow->was_directed = 0;
 		warp_reno_rate(flow, socket, path, board);
@@ -286,10 +344,11 @@ WARP_INLINE void warp_on_wake(struct warp_flow *flow, struct warp_socket *socket
 	}
 	woken = warp_max(++directive->woken_flows, 1);
 	hungry = directive->hungry_flows;
-	warp_obey(socket, path, board,
-		  warp_share(path, board) * warp_max(hungry, 1) / ((hungry + woken) * woken));
+	warp_obey(flow, socket, path, board,
+		  warp_share(flow, path, board) * warp_max(hungry, 1) / ((hungry + woken) * woken));
 	/* No worse off than a flow to a peer that we know nothing of. */
 	cold_rate = path->is_limited ? 0 : warp_rate_of_window(socket, WARP_INITIAL_WINDOW);
+	cold_rate = warp_within_group_cap(flow, board, cold_rate);
 	socket->window_packets = warp_max(socket->window_packets, WARP_INITIAL_WINDOW);
 	warp_pace(socket, warp_max(socket->rate, warp_min(cold_rate, directive->flow_rate)));
 	flow->was_directed = 1;
@@ -317,6 +376,7 @@ WARP_INLINE int warp_on_ack(struct warp_flow *flow, struct warp_socket *socket,
 	int congested = signals != flow->seen_signals;
 	u32 acked_packets = 0;
 
+	warp_read_assignment(flow, board);
 	/* The total steps back when a peer takes back what it had SACKed. */
 	if (acked_bytes > 0) {
 		acked_packets = (u32)(acked_bytes - 1) / warp_max(socket->segment_bytes, 1) + 1;
@@ -326,7 +386,7 @@ WARP_INLINE int warp_on_ack(struct warp_flow *flow, struct warp_socket *socket,
 	flow->was_hungry = !!(socket->flags & WARP_HUNGRY);
 
 	if (path && warp_is_directed(path, board, socket->now_us)) {
-		warp_obey(socket, path, board, warp_share(path, board));
+		warp_obey(flow, socket, path, board, warp_share(flow, path, board));
 		warp_brake(flow, socket, acked_packets);
 		flow->was_directed = 1;
 	} else {
@@ -334,7 +394,7 @@ WARP_INLINE int warp_on_ack(struct warp_flow *flow, struct warp_socket *socket,
 		warp_reno_rate(flow, socket, path, board);
 	}
 
-	if (warp_is_local(path, socket, board)) {
+	if (warp_is_local(flow, path, socket, board)) {
 		if (congested && span_us >= WARP_URGENT_REPORT_US)
 			return 1;
 		return span_us >= (path ? report_every_us : WARP_FIRST_LOCAL_REPORT_US);
@@ -348,6 +408,13 @@ WARP_INLINE int warp_on_ack(struct warp_flow *flow, struct warp_socket *socket,
 		flow->seen_delivered_bytes - flow->reported.delivered_bytes > 2 * socket->segment_bytes);
 }
 
+WARP_INLINE u32 warp_id_of(struct warp_flow *flow, struct warp_board *board)
+{
+	if (!flow->id)
+		flow->id = __sync_fetch_and_add(&board->last_flow_id, 1) + 1;
+	return flow->id;
+}
+
 WARP_INLINE void warp_write_report(struct warp_flow *flow, const struct warp_socket *socket,
 				   struct warp_board *board, struct warp_report *report)
 {
@@ -355,13 +422,12 @@ WARP_INLINE void warp_write_report(struct warp_flow *flow, const struct warp_soc
 	struct warp_totals *before = &flow->reported;
 	u64 reordered = totals->reordered_packets - before->reordered_packets;
 
-	if (!flow->id)
-		flow->id = __sync_fetch_and_add(&board->last_flow_id, 1) + 1;
 	report->time_us = socket->now_us;
 	report->peer[0] = socket->peer[0];
 	report->peer[1] = socket->peer[1];
-	report->flow_id = flow->id;
+	report->flow_id = warp_id_of(flow, board);
 	report->path_id = flow->path_id;
+	report->portion_id = flow->portion_id;
 	report->span_us = (u32)socket->now_us - flow->reported_at_us;
 	report->flags = socket->flags;
 	report->sent_bytes = totals->sent_bytes - before->sent_bytes;

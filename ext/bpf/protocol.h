@@ -28,6 +28,7 @@ enum warp_mode {
 
 /* One bottleneck's orders to each of its flows. Rates are bytes a second. */
 struct warp_directive {
+	u64 rate; /* of all its flows together */
 	u64 flow_rate;
 	s32 flight_us; /* the window covers this, and the path's extra */
 	u32 mode;
@@ -53,6 +54,37 @@ struct warp_binding {
 	u32 path_id;
 };
 
+/* The operator's groups: orders to the flows of one group or LAN host at one bottleneck. */
+struct warp_portion {
+	u64 flow_cap; /* 0 is none */
+	u32 id;
+	u32 bottleneck_id;
+	u32 flow_part; /* of the bottleneck's rate, in units of 2^-WARP_PART_BITS */
+};
+
+#define WARP_PART_BITS 24
+/* In place of a portion's id, for a flow that stays within the site. */
+#define WARP_EXEMPT 0xffffffffU
+
+/* A letter like a binding. */
+struct warp_assignment {
+	u32 flow_id;
+	u32 portion_id;
+};
+
+/* A flow asks for a portion. The ring's reader tells this from a report by its size. */
+struct warp_introduction {
+	u64 time_us;
+	u64 peer[2];
+	u64 local[2];
+	u32 flow_id;
+	u16 peer_port;
+	u16 local_port;
+	u32 is_near;
+};
+
+_Static_assert(sizeof(struct warp_introduction) != sizeof(struct warp_report), "sizes must differ");
+
 struct warp_board {
 	/* When the oldest unread report was sent, or 0. Its age shows that user space has stopped. */
 	u64 unread_since_us;
@@ -60,10 +92,13 @@ struct warp_board {
 	u64 unknown_path_rate;
 	u32 last_flow_id;
 	u32 reader_sleeps;
+	u32 is_divided; /* there are groups */
 	struct warp_directive directives[WARP_SLOTS];
 	struct warp_path paths[WARP_SLOTS];
 	u32 path_of_peer[WARP_PEER_SLOTS];
 	struct warp_binding bindings[WARP_BINDING_SLOTS];
+	struct warp_portion portions[WARP_SLOTS];
+	struct warp_assignment assignments[WARP_BINDING_SLOTS];
 };
 
 static inline __attribute__((always_inline)) u32 warp_peer_slot(const u64 *peer)

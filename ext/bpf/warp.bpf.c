@@ -48,6 +48,22 @@ WARP_INLINE void read_peer(const struct sock *sk, u64 *peer)
 	}
 }
 
+WARP_INLINE void read_local(const struct sock *sk, u64 *local)
+{
+	const struct sock_common *common = &sk->__sk_common;
+
+	if (__builtin_preserve_field_info(common->skc_v6_rcv_saddr, FIELD_EXISTS) &&
+	    common->skc_family == AF_INET6) {
+		local[0] = common->skc_v6_rcv_saddr.in6_u.u6_addr32[0] |
+			   (u64)common->skc_v6_rcv_saddr.in6_u.u6_addr32[1] << 32;
+		local[1] = common->skc_v6_rcv_saddr.in6_u.u6_addr32[2] |
+			   (u64)common->skc_v6_rcv_saddr.in6_u.u6_addr32[3] << 32;
+	} else {
+		local[0] = 0;
+		local[1] = 0xffff0000 | (u64)common->skc_rcv_saddr << 32;
+	}
+}
+
 WARP_INLINE void read_socket(struct sock *sk, struct warp_socket *socket)
 {
 	struct tcp_sock *tp = (void *)sk;
@@ -105,6 +121,33 @@ WARP_INLINE void write_socket(struct sock *sk, const struct warp_socket *socket)
 		sk->sk_pacing_status = status;
 }
 
+WARP_INLINE void submit(void *record, const struct warp_board *board)
+{
+	bpf_ringbuf_submit(record, board->reader_sleeps ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP);
+}
+
+/* Sent as the flow opens, so the answer is usually there before its first byte. */
+WARP_INLINE void introduce(struct sock *sk, const struct warp_socket *socket,
+			   struct warp_board *board)
+{
+	struct warp_introduction *record;
+
+	if (!warp_is_stranger(flow_of(sk), board))
+		return;
+	record = bpf_ringbuf_reserve(&warp_reports, sizeof(*record), 0);
+	if (!record)
+		return;
+	record->time_us = socket->now_us;
+	record->peer[0] = socket->peer[0];
+	record->peer[1] = socket->peer[1];
+	read_local(sk, record->local);
+	record->flow_id = warp_id_of(flow_of(sk), board);
+	record->peer_port = __builtin_bswap16(sk->__sk_common.skc_dport);
+	record->local_port = sk->__sk_common.skc_num;
+	record->is_near = socket->flags & WARP_NEAR;
+	submit(record, board);
+}
+
 /* When the ring is full the span grows, and the next ACK tries again. */
 WARP_INLINE void send_report(struct warp_flow *flow, const struct warp_socket *socket,
 			     struct warp_board *board)
@@ -114,7 +157,7 @@ WARP_INLINE void send_report(struct warp_flow *flow, const struct warp_socket *s
 	if (!report)
 		return;
 	warp_write_report(flow, socket, board, report);
-	bpf_ringbuf_submit(report, board->reader_sleeps ? BPF_RB_FORCE_WAKEUP : BPF_RB_NO_WAKEUP);
+	submit(report, board);
 }
 
 SEC("struct_ops/warp_init")
@@ -128,6 +171,7 @@ int warp_init(u64 *arguments)
 		return 0;
 	read_socket(sk, &socket);
 	warp_on_open(flow_of(sk), &socket, board);
+	introduce(sk, &socket, board);
 	write_socket(sk, &socket);
 	return 0;
 }
@@ -195,8 +239,10 @@ int warp_ack(u64 *arguments)
 	if (!board || !flow->opened)
 		return 0;
 	read_socket(sk, &socket);
-	if (warp_on_ack(flow, &socket, board))
+	if (warp_on_ack(flow, &socket, board)) {
+		introduce(sk, &socket, board);
 		send_report(flow, &socket, board);
+	}
 	write_socket(sk, &socket);
 	return 0;
 }

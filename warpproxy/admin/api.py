@@ -15,7 +15,7 @@ from warpproxy.admin.interfaces import is_own_address
 from warpproxy.admin.link import ProxyLink
 from warpproxy.admin.survey import Survey
 from warpproxy.config import Address
-from warpproxy.congestion import BottleneckStatus, PathSample, PathStatus
+from warpproxy.congestion import BottleneckStatus, GroupStatus, PathSample, PathStatus
 from warpproxy.diagnosis.explanation import action, finding
 from warpproxy.diagnosis.paths import Diagnosis, RankedPath
 from warpproxy.diagnosis.site import bottleneck_finding
@@ -32,6 +32,7 @@ _PATH_FIELDS = [field.name for field in fields(PathStatus)]
 _SAMPLE_FIELDS = [field.name for field in fields(PathSample)]
 _RECENT_FIELDS = ["verdict", "confidence", "queue_us", "jitter_us"]
 _BOTTLENECK_FIELDS = [field.name for field in fields(BottleneckStatus)]
+_GROUP_FIELDS = [field.name for field in fields(GroupStatus)]
 _FLOW_FIELDS = [field.name for field in fields(FlowStatus)]
 
 
@@ -108,6 +109,17 @@ class Api:
     async def bottlenecks(self, request: web.Request) -> web.Response:
         widest_first = list(self._link.survey().bottlenecks.values())
         return _page(request, "bottlenecks", widest_first, _bottleneck)
+
+    async def groups(self, request: web.Request) -> web.Response:
+        uplink, groups = self._runtime.config.uplink, self._runtime.congestion.groups()
+        return web.json_response(
+            {
+                "enforced": bool(groups),
+                "uplink_rate_bps": uplink.rate,
+                "fairness": uplink.fairness,
+                "groups": [_plain(group, _GROUP_FIELDS) for group in groups],
+            }
+        )
 
     async def gain(self, request: web.Request) -> web.Response:
         days, peer = query.integer(request, "days", DAYS, 1, DAYS), query.peer(request)

@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from warpproxy.admin.api import RELEASE
 from warpproxy.admin.bottleneck_metrics import BottleneckCollector
+from warpproxy.admin.group_metrics import GroupCollector
 from warpproxy.admin.interfaces import read_interfaces
 from warpproxy.admin.link import ProxyLink
 from warpproxy.admin.path_metrics import PathCollector
@@ -19,6 +20,7 @@ def build_registry(link: ProxyLink) -> CollectorRegistry:
     registry.register(_ProxyCollector(link))
     registry.register(PathCollector(link))
     registry.register(BottleneckCollector(link))
+    registry.register(GroupCollector(link))
     return registry
 
 

@@ -95,6 +95,7 @@ def _application(link: ProxyLink, recordings: Recordings) -> web.Application:
             web.get("/api/v1/flows", api.flows),
             web.get("/api/v1/paths", api.paths),
             web.get("/api/v1/bottlenecks", api.bottlenecks),
+            web.get("/api/v1/groups", api.groups),
             web.get("/api/v1/gain", api.gain),
             web.get("/api/v1/peers", api.peers),
             web.get("/api/v1/paths/{id:[0-9]{1,18}}/history", api.history),

@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from warpproxy.config.section import Section
-from warpproxy.config.values import parse_network
+from warpproxy.config.values import parse_network, parse_ports
 
 MAX_SELECTORS = 1024
 #: Leaves the bits that kube-proxy, Cilium, mwan3 and the AWS CNI use.
@@ -48,7 +48,7 @@ class Selector:
                 raise ValueError(f"{text!r} is not a CIDR: for a port, write :{text}")
             return cls(parse_network(text))
         network = match["bracketed"] or match["bare"]
-        return cls(parse_network(network) if network else None, _parse_ports(match["ports"]))
+        return cls(parse_network(network) if network else None, parse_ports(match["ports"]))
 
     @property
     def port_range(self) -> str:
@@ -61,14 +61,6 @@ class Selector:
         if isinstance(self.network, IPv6Network):
             return f"[{self.network}]:{self.port_range}"
         return f"{self.network or ''}:{self.port_range}"
-
-
-def _parse_ports(text: str) -> tuple[int, int]:
-    if match := re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", text):
-        first, last = int(match[1]), int(match[2] or match[1])
-        if 1 <= first <= last <= 65535:
-            return first, last
-    raise ValueError(f"{text!r} is not a port from 1 to 65535, or a rising range like 8000-8100")
 
 
 def _check_interface(name: str) -> str:

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from warpproxy.config.admin import AdminConfig
 from warpproxy.config.capture import CaptureConfig
 from warpproxy.config.gain import GainConfig
+from warpproxy.config.groups import GroupConfig, UplinkConfig, check_groups
 from warpproxy.config.packets import PacketsConfig
 from warpproxy.config.paths import PathConfig, Timestamps
 from warpproxy.config.relay import RelayConfig
@@ -18,6 +19,7 @@ from warpproxy.config.values import AnyCase, ForwardValue
 FORMAT_VERSION = 1
 MAX_FORWARDS = 1024
 MAX_PATHS = 4096
+MAX_GROUPS = 256
 
 
 class Config(Section):
@@ -36,6 +38,8 @@ class Config(Section):
     #: Where history is kept. Unset: systemd's StateDirectory=, or else only in memory.
     state_dir: Path | None = None
     path: tuple[PathConfig, ...] = Field(default=(), max_length=MAX_PATHS)
+    group: tuple[GroupConfig, ...] = Field(default=(), max_length=MAX_GROUPS)
+    uplink: UplinkConfig = UplinkConfig()
     capture: CaptureConfig = CaptureConfig()
     packets: PacketsConfig = PacketsConfig()
     relay: RelayConfig = RelayConfig()
@@ -62,6 +66,17 @@ class Config(Section):
             for value, count in values.items():
                 if count > 1:
                     raise ValueError(f"more than one {what} {value}: keep one")
+        return self
+
+    @model_validator(mode="after")
+    def _check_groups(self) -> Self:
+        check_groups(self.group, self.uplink)
+        if self.has_front_end and not self.capture.gateway:
+            why = "needs --gateway, since only a gateway sends from its LAN hosts' addresses"
+            if self.uplink.fairness == "host":
+                raise ValueError(f'uplink.fairness = "host" {why}')
+            if by_lan := [group.name for group in self.group if group.lan]:
+                raise ValueError(f"lan in group {by_lan[0]!r} {why}: match by far or ports")
         return self
 
     @model_validator(mode="after")

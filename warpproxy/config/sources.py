@@ -92,7 +92,7 @@ def variable_keys() -> dict[str, str]:
     for name, info in Config.model_fields.items():
         if isinstance(info.annotation, type) and issubclass(info.annotation, Section):
             keys += [f"{name}.{inner}" for inner in info.annotation.model_fields]
-        elif name not in ("version", "path"):
+        elif name not in ("version", "path", "group"):
             keys.append(name)
     spellings = {key: key for key in keys} | {flag.name[2:]: flag.key for flag in FLAGS}
     return {PREFIX + re.sub("[.-]", "_", name).upper(): key for name, key in spellings.items()}

@@ -100,6 +100,15 @@ def parse_network(value: object) -> ipaddress.IPv4Network | ipaddress.IPv6Networ
     return interface.network
 
 
+def parse_ports(value: object) -> tuple[int, int]:
+    """A port or a range, as the first and the last."""
+    if match := re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", str(value).strip()):
+        first, last = int(match[1]), int(match[2] or match[1])
+        if 1 <= first <= last <= 65535:
+            return first, last
+    raise ValueError(f"{value!r} is not a port from 1 to 65535, or a rising range like 8000-8100")
+
+
 def parse_rate_bps(value: object) -> float:
     """A rate with its unit, in bits per second."""
     text = _text(value, "100 Mbit/s")

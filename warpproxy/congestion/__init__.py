@@ -4,8 +4,11 @@ from warpproxy.congestion.kernel.control import CongestionControl
 from warpproxy.congestion.kernel.stale import remove_stale
 from warpproxy.congestion.recording import Recorder, replay
 from warpproxy.congestion.report import Report
+from warpproxy.congestion.sharing.policy import Policy
 from warpproxy.congestion.status import (
     BottleneckStatus,
+    Group,
+    GroupStatus,
     Limiter,
     PathLimit,
     PathSample,
@@ -16,10 +19,13 @@ from warpproxy.congestion.status import (
 __all__ = [
     "BottleneckStatus",
     "CongestionControl",
+    "Group",
+    "GroupStatus",
     "Limiter",
     "PathLimit",
     "PathSample",
     "PathStatus",
+    "Policy",
     "Recorder",
     "Report",
     "Verdict",

@@ -13,13 +13,22 @@ from warpproxy.congestion.meter import Meter
 from warpproxy.congestion.model.jitter import JitterModel
 from warpproxy.congestion.params import Params
 from warpproxy.congestion.reasons import Reason
-from warpproxy.congestion.report import Report, ReportFlag
+from warpproxy.congestion.report import Introduction, Report, ReportFlag
 from warpproxy.congestion.sharing.bottleneck import Bottleneck
 from warpproxy.congestion.sharing.divergence import Divergence
+from warpproxy.congestion.sharing.divider import Divider
 from warpproxy.congestion.sharing.grouping import Grouping
 from warpproxy.congestion.sharing.path import Path
+from warpproxy.congestion.sharing.policy import Policy
 from warpproxy.congestion.slots import SLOTS, Slots
-from warpproxy.congestion.status import BottleneckStatus, Limiter, PathSample, PathStatus, Verdict
+from warpproxy.congestion.status import (
+    BottleneckStatus,
+    GroupStatus,
+    Limiter,
+    PathSample,
+    PathStatus,
+    Verdict,
+)
 
 # One slot stays free for the bottleneck that a split makes.
 MOST_PATHS = SLOTS - 1
@@ -66,6 +75,7 @@ class Engine:
         self._params = params or Params()
         self._grouping = Grouping(self._params, forced_verdict, steers=steers)
         self._limits = Limits()
+        self._divider: Divider | None = None
         self._flows: dict[int, _Flow] = {}
         self._paths: Slots[Path] = Slots()
         self._paths_of_peer: dict[int, list[Path]] = {}
@@ -80,6 +90,8 @@ class Engine:
         flags: int = report.flags
         flow: _Flow | None = self._flows.get(report.flow_id) or self._add_flow(report, now_s)
         if flow is None:
+            if self._divider and flags & _CLOSED:
+                self._divider.forget(report.flow_id)
             return
         path, bottleneck = flow.path, flow.path.bottleneck
         reason = bottleneck.reason
@@ -96,7 +108,9 @@ class Engine:
         ):
             bottleneck.step(now_s, self.wall_offset_us * 1e-6, self._least_report_s)
             is_news = True
-        self._measure(path, report, now_s)
+        divider = self._divider
+        is_held = divider is not None and divider.take(report, path, flow.is_hungry, now_s)
+        self._measure(path, report, now_s, is_held)
         for tap in self._taps.get(path.id, ()):
             decision = bottleneck.reason if bottleneck.reason is not reason else 0
             tap(report._replace(wall_offset_us=self.wall_offset_us, decision=int(decision)))
@@ -133,8 +147,28 @@ class Engine:
                 sibling.bottleneck.enter(Reason.NEW)
             self._publish(sibling)
 
+    def set_policy(self, policy: Policy | None) -> None:
+        """Divide the uplink by it, for live flows too. That takes a board."""
+        if self._divider and policy:
+            self._divider.set_policy(policy)
+        elif self._board:
+            if self._divider:
+                self._divider.release_bottlenecks()
+            self._divider = Divider(self._board, policy) if policy else None
+            self._board.set_divided(policy is not None)
+
+    def introduce(self, ends: Introduction) -> None:
+        if self._divider:
+            siblings = self._paths_of_peer.get(ends.peer)
+            self._divider.introduce(ends, siblings[-1] if siblings else None)
+
+    def groups(self, now_us: int) -> list[GroupStatus]:
+        return self._divider.statuses(now_us * 1e-6) if self._divider else []
+
     def expire(self, now_us: int) -> None:
         now_s = now_us * 1e-6
+        if self._divider:
+            self._divider.expire(now_s - FLOW_LIFETIME_S)
         for flow_id, flow in list(self._flows.items()):
             if now_s - flow.reported_s > FLOW_LIFETIME_S:
                 self._drop_flow(flow_id)
@@ -188,6 +222,8 @@ class Engine:
 
     def _drop_flow(self, flow_id: int) -> None:
         flow = self._flows.pop(flow_id)
+        if self._divider:
+            self._divider.forget(flow_id)
         self._set_hungry(flow, False)
         flow.path.flows -= 1
         if not flow.path.flows:
@@ -261,12 +297,14 @@ class Engine:
         home.flows += 1
         self._set_hungry(flow, True)
 
-    def _measure(self, path: Path, report: Report, now_s: float) -> None:
+    def _measure(self, path: Path, report: Report, now_s: float, is_held: bool) -> None:
         meter, bottleneck = path.meter, path.bottleneck
         if not path.hungry_flows:
             is_blocked = report.flags & _RECEIVER_LIMITED
             meter.set_limiter(now_s, Limiter.RECEIVER if is_blocked else Limiter.SENDER)
-        elif path.max_rate <= bottleneck.allocator.flow_rate * path.hungry_flows and self._steers:
+        elif is_held or (
+            path.max_rate <= bottleneck.allocator.flow_rate * path.hungry_flows and self._steers
+        ):
             meter.set_limiter(now_s, Limiter.OPERATOR)
         else:
             meter.set_limiter(now_s, Limiter.CONGESTION)
@@ -294,6 +332,7 @@ class Engine:
         self._board.direct(
             bottleneck.id,
             is_local,
+            bottleneck.rate,
             allocator.flow_rate,
             bottleneck.flight_s,
             allocator.hungry_flows,
@@ -314,5 +353,7 @@ class Engine:
         for flow in self._flows.values():
             if flow.reported_s < silent_s and flow.is_hungry:
                 self._set_hungry(flow, False)
+        if self._divider:
+            self._divider.review(now_s - REVIEW_EVERY_S - self._least_report_s, silent_s)
         for path in self._grouping.review(self._paths, now_s):
             self._publish(path)

@@ -52,3 +52,17 @@ class Report(NamedTuple):
     #: Only in recordings: the wall clock's lead, and the number of the Reason that this led to.
     wall_offset_us: int = 0
     decision: int = 0
+    #: The portion of the uplink that the kernel has the flow in, while there are groups.
+    portion_id: int = 0
+
+
+class Introduction(NamedTuple):
+    """A flow's two ends, which it tells only while there are groups. Addresses are as `peer`."""
+
+    time_us: int
+    flow_id: int
+    peer: int
+    local: int
+    peer_port: int = 0
+    local_port: int = 0
+    is_near: bool = False

@@ -33,6 +33,32 @@ class PathLimit:
 
 
 @dataclass(frozen=True, slots=True)
+class Group:
+    """An operator's terms for the flows that match all of `lan`, `far` and `ports` that it sets."""
+
+    name: str
+    lan: tuple[IPv4Network | IPv6Network, ...] = ()
+    far: tuple[IPv4Network | IPv6Network, ...] = ()
+    ports: tuple[range, ...] = ()
+    cap_bps: float | None = None
+    guarantee_bps: float = 0
+    weight: float = 1
+
+
+@dataclass(frozen=True, slots=True)
+class GroupStatus:
+    """A group's terms, and what its flows send over the uplink."""
+
+    name: str
+    cap_bps: float | None
+    guarantee_bps: float
+    weight: float
+    flows: int
+    delivery_rate_bps: float
+    delivered_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
 class PathStatus:
     """One path as the classifier sees it now. A peer behind two bottlenecks has two paths."""
 

@@ -49,7 +49,8 @@ def misplaced_limits(config: Config) -> str | None:
     more = f" and {len(networks) - _MOST_NAMED} more" if len(networks) > _MOST_NAMED else ""
     return (
         f"max_rate for {', '.join(networks[:_MOST_NAMED])}{more} covers only clients on {lan}: it "
-        "limits what each of them downloads, and not their uploads; for those, name the far network"
+        "limits what each of them downloads, and not their uploads; for those, add a [[group]] "
+        "with lan and cap"
     )
 
 

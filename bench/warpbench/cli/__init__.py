@@ -14,6 +14,7 @@ COMMANDS = {
     "simulate": "warpbench.sim.cli",
     "fidelity": "warpbench.sim.fidelity",
     "control-cost": "warpbench.control_cost",
+    "groups": "warpbench.groups",
     "relay": "warpbench.relaybench.cli",
     "soak": "warpbench.relaybench.soak",
     "training": "warpbench.training.cli",

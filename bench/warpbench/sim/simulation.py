@@ -74,6 +74,7 @@ class Simulation:
         link: int = 0,
         lane: int = 0,
         peer: int = FIRST_PEER,
+        host: int = 0,
         after_s: float = 0,
         until_s: float = math.inf,
         closes_when_done: bool = False,
@@ -81,12 +82,12 @@ class Simulation:
         window_bytes: int = _WINDOW_BYTES,
         backwards: bool = False,
     ) -> Connection:
-        """A flow to the address that is `peer` after 10.0.0.0.
+        """A flow to the address that is `peer` after 10.0.0.0, from `host` after 192.168.0.0.
 
         It sends its SYN `after_s` from now, and is cut off `until_s` from now.
         """
         if isinstance(sender, Proxy):
-            algorithm: Warp | Cubic | Bbr = Warp(sender, peer)
+            algorithm: Warp | Cubic | Bbr = Warp(sender, peer, host)
         else:
             algorithm = Cubic() if sender == "cubic" else Bbr()
         there, back = self._pairs[link]

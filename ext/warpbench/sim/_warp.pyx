@@ -11,6 +11,7 @@ from socket import htonl
 from warpproxy.congestion import Verdict
 from warpproxy.congestion.engine import Engine
 from warpproxy.congestion.kernel._board import BOARD_BYTES
+from warpproxy.congestion.report import Introduction
 
 
 cdef extern from "bpf/law.h" nogil:
@@ -54,6 +55,8 @@ cdef extern from "bpf/law.h" nogil:
     void warp_on_wake(warp_flow *, warp_socket *, warp_board *)
     void warp_on_rtt(warp_flow *, uint32_t rtt_us)
     bint warp_on_ack(warp_flow *, warp_socket *, warp_board *)
+    bint warp_is_stranger(warp_flow *, warp_board *)
+    uint32_t warp_id_of(warp_flow *, warp_board *)
     void warp_write_report(warp_flow *, warp_socket *, warp_board *, warp_report *)
 
 # The kernel's clock does not start with the link's.
@@ -61,6 +64,7 @@ CLOCK_START_US = 1000000000
 cdef int64_t CLOCK_START = CLOCK_START_US
 # How long a report waits for the control thread.
 cdef int64_t READ_AFTER_NS = 500000
+_PEERS, _HOSTS = 0xFFFF_0A00_0000, 0xFFFF_C0A8_0000
 
 
 @cython.auto_pickle(False)
@@ -88,9 +92,11 @@ cdef class Warp(Algorithm):
     cdef warp_board *_board
     cdef warp_flow _flow
     cdef warp_socket _socket
+    cdef tuple _ends
 
-    def __init__(self, Proxy proxy, uint32_t peer):
-        """The peer is that many addresses after 10.0.0.0."""
+    def __init__(self, Proxy proxy, uint32_t peer, uint32_t host=0):
+        """The peer is that many addresses after 10.0.0.0, and the LAN host after 192.168.0.0."""
+        self._ends = _PEERS + peer, _HOSTS + host
         self._proxy = proxy
         self._board = proxy.board.shared
         self._socket.peer[1] = 0xFFFF0000ULL | <uint64_t>htonl(10 << 24 | peer) << 32
@@ -98,6 +104,7 @@ cdef class Warp(Algorithm):
     cdef int open(self, Connection connection, int64_t now_ns) except -1:
         self._read(connection, now_ns)
         warp_on_open(&self._flow, &self._socket, self._board)
+        self._introduce()
         self._write(connection)
         return 0
 
@@ -112,6 +119,7 @@ cdef class Warp(Algorithm):
         if connection.rtt_ns >= 0:
             warp_on_rtt(&self._flow, connection.rtt_ns // 1000)
         if warp_on_ack(&self._flow, &self._socket, self._board):
+            self._introduce()
             self._report(now_ns)
         self._write(connection)
         return 0
@@ -121,6 +129,12 @@ cdef class Warp(Algorithm):
             self._read(connection, now_ns)
             self._socket.flags = WARP_CLOSED
             self._report(now_ns)
+        return 0
+
+    cdef int _introduce(self) except -1:
+        if warp_is_stranger(&self._flow, self._board) and not self._proxy.frozen:
+            flow_id = warp_id_of(&self._flow, self._board)
+            self._proxy.engine.introduce(Introduction(self._socket.now_us, flow_id, *self._ends))
         return 0
 
     cdef void _report(self, int64_t now_ns) noexcept:

@@ -18,7 +18,15 @@ from warpproxy.congestion.kernel.tcp_info import Sampler
 from warpproxy.congestion.limits import Limits
 from warpproxy.congestion.recording import Recorder
 from warpproxy.congestion.report import Report
-from warpproxy.congestion.status import BottleneckStatus, PathLimit, PathSample, PathStatus, Verdict
+from warpproxy.congestion.sharing.policy import Policy
+from warpproxy.congestion.status import (
+    BottleneckStatus,
+    GroupStatus,
+    PathLimit,
+    PathSample,
+    PathStatus,
+    Verdict,
+)
 from warpproxy.errors import WarpproxyError
 
 Choice = Literal["auto", "warp", "bbr", "cubic"]
@@ -103,6 +111,7 @@ class CongestionControl:
         self.algorithm: str = "warp" if self._program else self.kernel_name.decode()
         self._board = Board(self._program.board) if self._program else None
         self._limits = Limits()
+        self._policy: Policy | None = None
         self._engine = self._new_engine()
         self.set_limits(limits)
 
@@ -111,6 +120,7 @@ class CongestionControl:
             self._board, steers=self._board is not None, forced_verdict=self._forced_verdict
         )
         engine.set_limits(self._limits)
+        engine.set_policy(self._policy)
         return engine
 
     def _choose(self, choice: Choice) -> bytes:
@@ -194,7 +204,10 @@ class CongestionControl:
         poller.register(program.ring_fd, select.POLLIN)
 
         def step() -> None:
-            reports = reader.read(BATCH_REPORTS)
+            introductions, reports = reader.read(BATCH_REPORTS)
+            for ends in introductions:
+                with self._lock:
+                    self._engine.introduce(ends)
             self._take(reports)
             if len(reports) == BATCH_REPORTS:
                 return
@@ -232,6 +245,19 @@ class CongestionControl:
         for path_id in path_ids:
             with self._lock:
                 self._engine.apply_limits(path_id)
+
+    def set_policy(self, policy: Policy | None) -> None:
+        """Replace the division of the uplink, for live flows too."""
+        if policy and not self._program:
+            log.warning("[[group]] and [uplink] need warp, and %s ignores them", self.algorithm)
+        with self._lock:
+            self._policy = policy
+            self._engine.set_policy(policy)
+
+    def groups(self) -> list[GroupStatus]:
+        """In the policy's order, and none unless it is enforced. Safe from any thread."""
+        with self._lock:
+            return self._engine.groups(_now_us())
 
     def paths(self) -> list[PathStatus]:
         """Every path that has a model. Safe from any thread."""

@@ -18,6 +18,8 @@ class Allocator:
     claimants: int = 0
     #: What each flow may send.
     flow_rate: float = 0
+    #: What all send, if the operator's groups hold every hungry flow back. Otherwise 0.
+    held_rate: float = 0
     _other_bytes: float = 0
     _other_rate: float = 0
 

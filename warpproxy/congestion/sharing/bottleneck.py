@@ -24,6 +24,9 @@ from warpproxy.congestion.reasons import Reason
 from warpproxy.congestion.sharing.allocator import Allocator
 from warpproxy.congestion.status import Verdict
 
+# A slow flow's ACK waits for a second packet, but no longer than this.
+_DELAYED_ACK_S = 0.05
+
 
 class Bottleneck:
     __slots__ = (
@@ -85,7 +88,8 @@ class Bottleneck:
         # Reports come a little early as often as late.
         due_s = delay.interval_s * (1 - 1 / model.params.samples_per_round)
         report_s = max(delay.interval_s, least_report_s)
-        if not self.sampler.close(now_s, due_s, report_s, allocator.hungry_flows, self.rate or inf):
+        hungry_flows = 0 if allocator.held_rate and self._has_room() else allocator.hungry_flows
+        if not self.sampler.close(now_s, due_s, report_s, hungry_flows, self.rate or inf):
             return False
         sample = self.sampler.sample
         model.update(
@@ -115,6 +119,20 @@ class Bottleneck:
         if self.reason is Reason.RIVAL:
             self.competed_at_s = now_s
         return True
+
+    def _has_room(self) -> bool:
+        """Held flows say nothing of the capacity, unless the link cannot carry even that much."""
+        params, sample, verdict = self.model.params, self.model.sample, self.model.verdict
+        pair_s = 2 * self.allocator.hungry_flows * sample.segment_bytes / self.allocator.held_rate
+        noise_s = params.beyond_jitters * sample.peak_jitter_s + min(pair_s, _DELAYED_ACK_S)
+        is_queued = verdict.is_congested and verdict.queue_s > noise_s
+        # A packet that was overtaken passes for lost at first.
+        is_lossy = verdict.is_lossy and verdict.excess_loss > sample.reordering * params.max_loss
+        return not (is_queued or is_lossy)
+
+    def usable_rate(self) -> float:
+        """Beside a rival the window sets the rate, and the pace is well above it."""
+        return self.rate / (self.model.params.growth if self.reason is Reason.RIVAL else 1)
 
     def is_settled(self) -> bool:
         """Startup shakes each path differently, which is no sign that they are apart."""

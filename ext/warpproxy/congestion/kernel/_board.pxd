@@ -1,6 +1,6 @@
 """The declarations of bpf/protocol.h."""
 
-from libc.stdint cimport int32_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, uint16_t, uint32_t, uint64_t
 
 
 cdef extern from "bpf/protocol.h" nogil:
@@ -10,6 +10,9 @@ cdef extern from "bpf/protocol.h" nogil:
         WARP_UNDIRECTED
         WARP_LOCAL
         WARP_DIRECTED
+        WARP_PART_BITS
+
+    const uint32_t WARP_EXEMPT
 
     ctypedef unsigned long long u64
 
@@ -17,6 +20,7 @@ cdef extern from "bpf/protocol.h" nogil:
         pass
 
     struct warp_directive:
+        uint64_t rate
         uint64_t flow_rate
         int32_t flight_us
         uint32_t mode
@@ -35,14 +39,36 @@ cdef extern from "bpf/protocol.h" nogil:
         uint32_t flow_id
         uint32_t path_id
 
+    struct warp_portion:
+        uint64_t flow_cap
+        uint32_t id
+        uint32_t bottleneck_id
+        uint32_t flow_part
+
+    struct warp_assignment:
+        uint32_t flow_id
+        uint32_t portion_id
+
+    struct warp_introduction:
+        uint64_t time_us
+        u64 peer[2]
+        u64 local[2]
+        uint32_t flow_id
+        uint16_t peer_port
+        uint16_t local_port
+        uint32_t is_near
+
     struct warp_board:
         uint64_t unread_since_us
         uint64_t unknown_path_rate
         uint32_t reader_sleeps
+        uint32_t is_divided
         warp_directive *directives
         warp_path *paths
         uint32_t *path_of_peer
         warp_binding *bindings
+        warp_portion *portions
+        warp_assignment *assignments
 
     uint32_t warp_peer_slot(const u64 *peer)
 

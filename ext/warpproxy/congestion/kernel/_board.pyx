@@ -2,9 +2,9 @@
 
 cimport cython
 from libc.stdint cimport int32_t, uint32_t, uint64_t
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
-from warpproxy.congestion.report import Report
+from warpproxy.congestion.report import Introduction, Report
 
 
 cdef extern from *:
@@ -18,6 +18,7 @@ cdef extern from *:
     void store_id "store_release"(uint32_t *at, uint32_t value)
 
 BOARD_BYTES = sizeof(warp_board)
+EXEMPT = WARP_EXEMPT
 
 cdef uint32_t BEING_WRITTEN = 1U << 31
 cdef uint32_t DISCARDED = 1U << 30
@@ -39,6 +40,18 @@ cdef object decode(const warp_report *report):
     return tuple.__new__(Report, fields)
 
 
+cdef object decode_introduction(const warp_introduction *record):
+    return Introduction(
+        record.time_us,
+        record.flow_id,
+        int.from_bytes((<const char *>record.peer)[:16], "big"),
+        int.from_bytes((<const char *>record.local)[:16], "big"),
+        record.peer_port,
+        record.local_port,
+        record.is_near != 0,
+    )
+
+
 cdef inline int32_t to_us(double seconds) noexcept:
     return <int32_t>(min(max(seconds, -MOST_S), MOST_S) * 1e6)
 
@@ -52,10 +65,11 @@ cdef class Board:
         self.shared = <warp_board *>&self._memory[0]
 
     def direct(
-        self, uint32_t bottleneck_id, bint is_local, double flow_rate, double flight_s,
-        uint32_t hungry_flows, double report_every_s,
+        self, uint32_t bottleneck_id, bint is_local, double rate, double flow_rate,
+        double flight_s, uint32_t hungry_flows, double report_every_s,
     ):
         cdef warp_directive *directive = &self.shared.directives[bottleneck_id % WARP_SLOTS]
+        directive.rate = <uint64_t>min(rate, MOST_RATE)
         directive.flow_rate = <uint64_t>min(flow_rate, MOST_RATE)
         directive.flight_us = to_us(flight_s)
         directive.hungry_flows = hungry_flows
@@ -88,6 +102,32 @@ cdef class Board:
         store_id(&binding.path_id, path_id)
         store_id(&binding.flow_id, flow_id)
 
+    def set_divided(self, bint is_divided):
+        """Whether flows are to ask for a portion. Either way, those that there were are void."""
+        if self.shared.is_divided:
+            memset(self.shared.portions, 0, WARP_SLOTS * sizeof(warp_portion))
+            memset(self.shared.assignments, 0, WARP_BINDING_SLOTS * sizeof(warp_assignment))
+        self.shared.is_divided = is_divided
+
+    def apportion(
+        self, uint32_t portion_id, uint32_t bottleneck_id, double flow_part, double flow_cap
+    ):
+        cdef warp_portion *portion = &self.shared.portions[portion_id % WARP_SLOTS]
+        portion.bottleneck_id = bottleneck_id
+        portion.flow_part = <uint32_t>(min(flow_part, 1) * (1 << WARP_PART_BITS))
+        portion.flow_cap = <uint64_t>max(flow_cap, 1) if flow_cap < MOST_RATE else 0
+        store_id(&portion.id, portion_id)
+
+    def withdraw(self, uint32_t portion_id):
+        self.shared.portions[portion_id % WARP_SLOTS].id = 0
+
+    def assign(self, uint32_t flow_id, uint32_t portion_id):
+        """With portion 0 the flow introduces itself again."""
+        cdef warp_assignment *letter = &self.shared.assignments[flow_id % WARP_BINDING_SLOTS]
+        letter.flow_id = 0
+        store_id(&letter.portion_id, portion_id)
+        store_id(&letter.flow_id, flow_id)
+
     def limit_unknown_paths(self, double rate):
         self.shared.unknown_path_rate = <uint64_t>max(rate, 1) if rate < MOST_RATE else 0
 
@@ -112,21 +152,26 @@ cdef class RingReader:
         self._producer_pages = producer_pages
 
     def read(self, Py_ssize_t most):
+        """Introductions and reports, of which there are at most `most`."""
         cdef uint64_t page_bytes = self._consumer_page.shape[0]
         cdef uint64_t mask = (self._producer_pages.shape[0] - page_bytes) // 2 - 1
         cdef uint64_t *consumed = <uint64_t *>&self._consumer_page[0]
         cdef uint64_t position = consumed[0]
         cdef const unsigned char *record
         cdef uint32_t header
-        cdef list reports = []
+        cdef list introductions = [], reports = []
         cdef uint64_t end = load_position(<const uint64_t *>&self._producer_pages[0])
         while position < end and len(reports) < most:
             record = &self._producer_pages[page_bytes + (position & mask)]
             header = load_header(<const uint32_t *>record)
             if header & BEING_WRITTEN:
                 break
-            if not header & DISCARDED:
+            if header == sizeof(warp_introduction):
+                introductions.append(
+                    decode_introduction(<const warp_introduction *>(record + HEADER_BYTES))
+                )
+            elif not header & DISCARDED:
                 reports.append(decode(<const warp_report *>(record + HEADER_BYTES)))
             position += (HEADER_BYTES + (header & ~DISCARDED) + 7) // 8 * 8
             store_position(consumed, position)
-        return reports
+        return introductions, reports

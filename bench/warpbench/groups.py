@@ -18,6 +18,7 @@ from warpbench.namespaces import Namespace, isolate_process
 from warpbench.proxy_process import ProxyProcess
 from warpbench.relaybench import _load
 from warpbench.relaybench.workloads import abort
+from warpbench.report.saved import output_option, save_tables
 from warpbench.report.summary import Summary
 from warpbench.testbed import CLIENT_ADDRESS, Testbed, peer_address
 
@@ -94,9 +95,15 @@ CASES = {
     help=f"Measured in each case, after {_WARM_UP_S} s of warm-up. Default: 8.",
 )
 @markdown_option
+@output_option
 @click.option("--check", is_flag=True, help="Exit with 1 unless every target is met.")
 def command(
-    link: tuple[str, ...], names: tuple[str, ...], duration_s: int, markdown: bool, check: bool
+    link: tuple[str, ...],
+    names: tuple[str, ...],
+    duration_s: int,
+    markdown: bool,
+    output: Path | None,
+    check: bool,
 ) -> None:
     """Measure caps, weights and guarantees through a gateway, on a LINK of KEY=VALUE words."""
     options = dict(word.partition("=")[::2] for word in link)
@@ -118,6 +125,7 @@ def command(
             cells = [name, target.name, *given, f"{value:.2f}", verdict]
             table.rows.append((cells, "good" if is_met else "bad"))
     show_tables([table], markdown=markdown)
+    save_tables(output, [table])
     if check and any(tone == "bad" for _, tone in table.rows):
         raise BenchError("not every target is met")
 

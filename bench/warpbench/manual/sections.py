@@ -72,6 +72,7 @@ SECTIONS = {
     ),
     **_plain("fidelity", other_tables.saved, f"fidelity {SCORECARD_FILES}"),
     **_plain("control-cost", other_tables.saved),
+    **_plain("groups", other_tables.saved),
     **_plain("relay", other_tables.relay, "relay -d 0.7"),
     **_plain("packets", other_tables.packets, "packets --seed 1"),
     **_plain("packet-cost", other_tables.saved),

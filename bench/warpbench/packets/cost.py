@@ -6,7 +6,7 @@ import statistics
 import struct
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -23,6 +23,7 @@ from warpbench.report.terminal import new_console, print_table
 _TARGET = "10.3.0.2", 2152
 _DATAGRAM_BYTES = 1472
 _BURST_PACKETS, _DELAY_SAMPLES = 64, 200
+_LOST_AFTER_S = 0.1
 _RARE_LOSS = """table ip link { chain c { type filter hook prerouting priority -500;
     udp dport 9471 numgen inc mod 1500 == 0 drop; }; }"""
 
@@ -43,7 +44,7 @@ def _gtp(_: int) -> bytes:
 def command(duration_s: int, output: Path | None) -> None:
     """Measure what the packet path costs a full-size packet while it queues every one."""
     isolate_process()
-    headings = ["service", "delay us", "packets/s", "queued %", "packets/s for one core"]
+    headings = ["service", "delay us", "packets/s", "queued %", "packets/s for one core", "lost"]
     table = Summary(
         "Plain forwarding's core also sends and receives; the others' is the proxy's", headings, 1
     )
@@ -67,20 +68,23 @@ def _measure(stack: ExitStack, service: str, duration_s: float) -> tuple[float, 
     sender = stack.enter_context(source.socket(kind=socket.SOCK_DGRAM))
     receiver = stack.enter_context(sink.socket(kind=socket.SOCK_DGRAM))
     receiver.bind(_TARGET)
-    receiver.settimeout(5)
+    receiver.settimeout(_LOST_AFTER_S)
     sender.connect(_TARGET)
     make: Callable[[int], bytes] = _gtp if service == "gtp" else _wireguard
-    sent = 0
+    sent = received = 0
 
     def exchange(order: range, pause_s: float = 0) -> float:
-        nonlocal sent
+        nonlocal sent, received
         start_s = time.monotonic()
         for offset in order:
             sender.send(make(sent + offset))
             if pause_s:
                 time.sleep(pause_s)
-        for _ in order:
-            receiver.recv(_DATAGRAM_BYTES)
+        # A pair does not repair the loss that tells it that the link is not clean.
+        with suppress(TimeoutError):
+            for _ in order:
+                receiver.recv(_DATAGRAM_BYTES)
+                received += 1
         sent += len(order)
         return time.monotonic() - start_s
 
@@ -102,7 +106,7 @@ def _measure(stack: ExitStack, service: str, duration_s: float) -> tuple[float, 
         exchange(range(_BURST_PACKETS))
     span_s, packets, queued, cpu_s = (b - a for a, b in zip(before, used(), strict=True))
     delay_us = 1e6 * statistics.median(delays_s)
-    return delay_us, packets / span_s, 100 * queued / packets, packets / cpu_s
+    return delay_us, packets / span_s, 100 * queued / packets, packets / cpu_s, sent - received
 
 
 def _start(stack: ExitStack, service: str, near: Namespace, far: Namespace) -> list[ProxyProcess]:

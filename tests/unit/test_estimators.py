@@ -7,6 +7,7 @@ import pytest
 
 from warpproxy.congestion import Verdict
 from warpproxy.congestion.model.capacity import CapacityModel
+from warpproxy.congestion.model.cushion import CushionModel
 from warpproxy.congestion.model.delay import DelayModel
 from warpproxy.congestion.model.jitter import JitterModel
 from warpproxy.congestion.model.loss import LossModel
@@ -27,29 +28,31 @@ class Feed:
     def __init__(self):
         self.sample = Sample(now_s=100.0, sent_at_s=100.0 - RTT_S)
         self.delay, self.loss = DelayModel(PARAMS), LossModel(PARAMS)
-        self.capacity = CapacityModel(PARAMS, RATE)
+        self.capacity, self.cushion = CapacityModel(PARAMS, RATE), CushionModel(PARAMS)
 
     def run(self, duration_s, *, rate=RATE, delay_s=RTT_S, loss=0.0, is_full=True, **fields):
         """`delay_s` may be a function that draws one."""
         for _ in range(round(duration_s / SPAN_S)):
             now_s = self.sample.now_s + SPAN_S
             rtt_s = delay_s() if callable(delay_s) else delay_s
+            usual = {"max_loss": 0.1, "hungry_flows": 1, "is_fed": True}
+            usual["sent_span_s"] = now_s - rtt_s - self.sample.sent_at_s
             self.sample = sample = Sample(
                 now_s=now_s,
                 span_s=SPAN_S,
                 report_s=SPAN_S,
                 sent_at_s=now_s - rtt_s,
-                sent_span_s=now_s - rtt_s - self.sample.sent_at_s,
                 delay_s=rtt_s,
                 is_timed=True,
                 sent_bytes=rate * SPAN_S,
                 delivered_bytes=rate * SPAN_S * (1 - loss),
                 lost_bytes=rate * SPAN_S * loss,
                 segment_bytes=SEGMENT_BYTES,
-                **({"max_loss": 0.1, "hungry_flows": 1, "is_fed": True} | fields),
+                **(usual | fields),
             )
             self.delay.update(sample, True, 0.0)
-            self.loss.update(sample, RTT_S, RATE * RTT_S)
+            self.loss.update(sample, RTT_S, RATE * RTT_S, self.delay.has_room)
+            self.cushion.update(sample, self.delay, True)
             background = min(self.loss.ratio, self.loss.background)
             self.capacity.update(sample, self.delay, rate, background, is_full)
         return self
@@ -179,8 +182,39 @@ class TestLoss:
         assert feed.run(RTT_S, loss=0.9).loss.ratio == 0
         assert Feed().run(1).run(RTT_S, loss=0.9).loss.ratio > 0.3
 
+    def test_a_little_loss_far_below_a_buffers_known_depth_is_excused(self):
+        feed = Feed().run(1).run(0.5, delay_s=0.14).run(1).run(2, loss=0.01)
+        assert (feed.delay.has_room, feed.loss.background) == (True, pytest.approx(0.01))
+        assert feed.run(2, loss=0.1).loss.excess > 0.05
+        assert Feed().run(2, loss=0.01).loss.background == pytest.approx(0.005)
+
+
+class TestCushion:
+    def stepping(self, low_rate, spread_s):
+        feed = Feed().run(2, **jittery(spread_s))
+        for _ in range(8):
+            feed.run(0.4, rate=low_rate, **jittery(spread_s, queue_s=0.1))
+            feed.run(0.6, **jittery(spread_s))
+        return feed
+
+    def test_fades_on_a_rough_link_call_for_a_deep_one_until_they_stop(self):
+        feed = self.stepping(RATE / 10, 0.02)
+        assert (feed.cushion.is_deep, feed.cushion.size_s) == (True, pytest.approx(0.08))
+        assert not feed.run(60, **jittery(0.02)).cushion.is_deep
+
+    def test_jitter_alone_or_another_senders_smooth_bursts_call_for_none(self):
+        assert not self.stepping(RATE, 0.02).cushion.is_deep
+        assert self.stepping(RATE / 10, 0.001).cushion.size_s < 0.002
+
 
 class TestCapacity:
+    def test_the_acks_of_one_burst_count_although_it_left_in_an_instant(self):
+        feed = Feed().run(1)
+        for _ in range(100):
+            feed.run(SPAN_S, rate=1.5 * RATE, sent_span_s=0)
+            feed.run(SPAN_S, rate=0.5 * RATE, sent_span_s=2 * SPAN_S)
+        assert feed.capacity.rate == pytest.approx(RATE, rel=0.1)
+
     @pytest.mark.parametrize("rate", [RATE / 10, RATE, 2 * RATE])
     def test_a_full_link_gives_its_rate_within_half_a_second(self, rate):
         assert Feed().run(1).run(0.5, rate=rate).capacity.rate == pytest.approx(rate, rel=0.05)

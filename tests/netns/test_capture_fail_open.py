@@ -35,6 +35,7 @@ def test_after_sigstop_and_sigkill(network, place):
     wait_until(lambda: captured(proxy) == 2)
 
     proxy.process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, proxy.process.pid, os.WSTOPPED)  # Its threads run on for a moment.
     started_s = time.monotonic()
     direct = [network.connect(listener) for listener in listeners]
     assert time.monotonic() - started_s < 3

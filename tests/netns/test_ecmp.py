@@ -30,7 +30,8 @@ def router(new_namespace):
 
 def next_hops(router, target):
     (route,) = json.loads(router.run(f"ip -json route get fibmatch {target}"))
-    return [hop.get("gateway") for hop in route.get("nexthops", [route])]
+    # IPv6 lists first the hop that the hash chose.
+    return sorted(hop.get("gateway") for hop in route.get("nexthops", [route]))
 
 
 def test_routes_follow_the_choice_and_leave_nothing_behind(router):

@@ -97,6 +97,7 @@ class StagedAdmin:
             fallback_reason=None,
             paths=lambda: self.paths,
             bottlenecks=lambda: self.bottlenecks,
+            groups=list,
             history=lambda path_id, seconds: [s for s in self.samples if s.age_s <= seconds],
         )
         relay = SimpleNamespace(stats=self._stats, flows=self._flows)

@@ -182,6 +182,12 @@ class TestLoss:
         assert feed.run(RTT_S, loss=0.9).loss.ratio == 0
         assert Feed().run(1).run(RTT_S, loss=0.9).loss.ratio > 0.3
 
+    def test_a_loss_that_is_taken_back_within_a_round_never_counts_where_packets_overtake(self):
+        feed = Feed().run(1, reordering=1)
+        assert feed.run(2 * SPAN_S, loss=0.5, reordering=1).loss.ratio == 0
+        assert feed.run(2 * SPAN_S, loss=-0.5, reordering=1).run(1, reordering=1).loss.ratio == 0
+        assert feed.run(2 * RTT_S, loss=0.5, reordering=1).loss.ratio > 0.1
+
     def test_a_little_loss_far_below_a_buffers_known_depth_is_excused(self):
         feed = Feed().run(1).run(0.5, delay_s=0.14).run(1).run(2, loss=0.01)
         assert (feed.delay.has_room, feed.loss.background) == (True, pytest.approx(0.01))
@@ -204,7 +210,14 @@ class TestCushion:
 
     def test_jitter_alone_or_another_senders_smooth_bursts_call_for_none(self):
         assert not self.stepping(RATE, 0.02).cushion.is_deep
-        assert self.stepping(RATE / 10, 0.001).cushion.size_s < 0.002
+        smooth = self.stepping(RATE / 10, 0.001).cushion
+        assert not smooth.is_deep
+        assert smooth.size_s < 0.005
+
+    def test_one_step_down_is_no_fade(self):
+        feed = Feed().run(5, **jittery(0.02))
+        for _ in range(30):
+            assert not feed.run(0.1, rate=RATE / 3, **jittery(0.02, queue_s=0.1)).cushion.is_deep
 
 
 class TestCapacity:

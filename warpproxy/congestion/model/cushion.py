@@ -28,6 +28,10 @@ class CushionModel:
     mean_rate: float = 0
     _watched_s: float = 0
     _deep_at_s: float = -inf
+    _faded_at_s: float = -inf
+    _is_in_fade: bool = False
+    #: The last fade came soon after another. One alone is a step, which the law can follow.
+    _recurs: bool = False
 
     def update(self, sample: Sample, delay: DelayModel, is_steady: bool) -> None:
         params = self.params
@@ -42,6 +46,7 @@ class CushionModel:
         roughness: float = min(jitter_s / params.rough_s, 1) ** 2
         most_s: float = min(jitters * sample.peak_jitter_s, params.most_cushion_s)
         fades_s: float = params.fading_cushion_s * max(self.fading - params.least_fading, 0)
+        fades_s *= self._recurs or self.is_deep
         self.size_s = min(roughness * (fades_s + params.dry_cushion_s * self.dryness), most_s)
         deep_s: float = params.most_cushion_s / (4 if self.is_deep else 2)
         if min(roughness * fades_s, most_s) > deep_s and (self.is_deep or roughness == 1):
@@ -67,6 +72,12 @@ class CushionModel:
         ):
             # Jitter alone moves the quick rate by half its share of the time.
             fade = max(1 - self._quick_rate / (self.mean_rate + 1) - jitter_s / 2 / scale_s, 0)
+        if fade > 0:
+            if not self._is_in_fade:
+                self._recurs = sample.now_s - self._faded_at_s < params.jitter_memory_s
+            self._faded_at_s, self._is_in_fade = sample.now_s, True
+        elif self._quick_rate > self.mean_rate:
+            self._is_in_fade = False
         self._watched_s = min(self._watched_s + span_s, params.memory_s / 2)
         self.fading += (fade - self.fading) * min(span_s / self._watched_s, 1)
 

@@ -4,7 +4,7 @@ Loss is congestion until a drain acquits it: what is still lost while every prox
 background.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import exp, sqrt
 
 import cython
@@ -38,6 +38,10 @@ class LossModel:
     _drain_lost_packets: float = 0
     _outage_bytes: float = 0
     _outage_until_s: float = 0
+    _claimed_bytes: float = 0
+    _confirmed_bytes: float = 0
+    #: When the sum of the claims was how much: its running minimum, oldest first.
+    _claims: list[tuple[float, float]] = field(default_factory=list)
 
     def update(self, sample: Sample, round_s: float, window_bytes: float, has_room: bool) -> None:
         params = self.params
@@ -49,10 +53,13 @@ class LossModel:
                 window_bytes,
                 sample.now_s + params.patience_lags * round_s,
             )
-        self.lost_bytes = sample.lost_bytes
-        if sample.now_s < self._outage_until_s and sample.lost_bytes > 0:
-            self.lost_bytes = max(sample.lost_bytes - self._outage_bytes, 0)
-            self._outage_bytes -= sample.lost_bytes - self.lost_bytes
+        self.lost_bytes = self._confirm(
+            sample, sample.reordering * (round_s + sample.peak_jitter_s)
+        )
+        if sample.now_s < self._outage_until_s and self.lost_bytes > 0:
+            excused_bytes = min(self.lost_bytes, self._outage_bytes)
+            self.lost_bytes -= excused_bytes
+            self._outage_bytes -= excused_bytes
         lost = self.lost_bytes / sample.segment_bytes
         packets = sample.delivered_bytes / sample.segment_bytes + max(lost, 0)
 
@@ -72,6 +79,18 @@ class LossModel:
         doubt = sqrt(variance) + self._duplicated / 2
         self.excess = max(self.ratio - self.background - doubt, 0)
         self.excess += params.mark_weight * self._marked
+
+    def _confirm(self, sample: Sample, wait_s: float) -> float:
+        """The bytes that have now been missing for `wait_s`, and so were not just overtaken."""
+        claims = self._claims
+        self._claimed_bytes += sample.lost_bytes
+        while claims and claims[-1][1] >= self._claimed_bytes:
+            claims.pop()
+        claims.append((sample.now_s, self._claimed_bytes))
+        while claims[0][0] < sample.now_s - wait_s:
+            del claims[0]
+        before_bytes, self._confirmed_bytes = self._confirmed_bytes, claims[0][1]
+        return self._confirmed_bytes - before_bytes
 
     def _measure_ratio(self, sample: Sample, round_s: float, packets: float, lost: float) -> None:
         params = self.params

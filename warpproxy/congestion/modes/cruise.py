@@ -23,13 +23,17 @@ class Cruise(Mode):
     _high_queue_s: float = 0
     _queue_fell_s: float = 0
     _loss_fell_s: float = 0
+    #: There has been a queue since it was last empty, and it was not our probe's.
     _had_queue: bool = False
+    _has_probed: bool = False
+    _entered_s: float = 0
 
     def enter(self, reason: Reason) -> None:
         model = self.model
         params, rate = model.params, model.capacity.rate
-        self._queue_fell_s = self._loss_fell_s = model.sample.now_s
+        self._entered_s = self._queue_fell_s = self._loss_fell_s = model.sample.now_s
         self._high_queue_s = 0
+        self._has_probed = reason in (Reason.QUEUED, Reason.LOST)
         if min(rate, self._probed_rate) <= BACKOFF * max(rate, self._probed_rate) or (
             reason in (Reason.QUEUED, Reason.LOST) and rate * params.hold_gain > self._probed_rate
         ):
@@ -97,7 +101,9 @@ class Cruise(Mode):
         model = self.model
         verdict, capacity = model.verdict, model.capacity
         if verdict.queue_s > 2 * verdict.target_queue_s:
-            self._had_queue = True
+            self._had_queue = not self._has_probed
+        elif verdict.queue_s < verdict.empty_s and self._has_probed:
+            self._has_probed = model.sample.sent_at_s < self._entered_s
         elif self._had_queue and verdict.queue_s < verdict.empty_s and model.delay.has_room:
             self._had_queue = False
             if capacity.rate < BACKOFF * capacity.best_rate:

@@ -39,6 +39,7 @@ class Drain(Mode):
     _highest_s: float = -inf
     _stayed_at_s: float = -inf
     _rivalries: int = 0
+    _has_restarted: bool = False
 
     def enter(self, reason: Reason) -> None:
         model = self.model
@@ -58,7 +59,11 @@ class Drain(Mode):
         if self._step is _Step.EMPTY:
             self._empty()
         elif model.delay.level_s > self._queue_s + model.flight_s():
-            return Reason.OVERTAKEN
+            if self._reason is not Reason.FLAT or self._has_restarted:
+                return Reason.OVERTAKEN
+            # Startup's queue was deeper than it seemed, and there is no base yet to cruise by.
+            self._begin_emptying()
+            self._queue_s, self._has_restarted = model.verdict.queue_s, True
         elif reason := self._hold() if self._step is _Step.HOLD else self._test():
             return reason
         # Heavy loss must not be acquitted while any sender's error could still cause it.
@@ -128,7 +133,12 @@ class Drain(Mode):
         model = self.model
         params, delay, capacity, verdict = model.params, model.delay, model.capacity, model.verdict
         is_empty = level_s - delay.base_s < verdict.empty_s + delay.error_s
-        if not (is_empty or delay.may_be_lift(level_s, model.sample)):
+        # So far the base is a minimum, perhaps a freak, and little of the jitter has shown. Too
+        # high a base falls at the next drain. Too low a one would starve us.
+        is_first = self._reason is Reason.FLAT and (
+            level_s - delay.base_s < 2 * params.room_jitters * model.sample.peak_jitter_s
+        )
+        if not (is_empty or is_first or delay.may_be_lift(level_s, model.sample)):
             self._lowest_s = self._highest_s = delay.level_s
             self._begin(_Step.TEST)
             return None
@@ -178,6 +188,8 @@ class Drain(Mode):
         if model.cushion.is_deep and self._reason is not Reason.QUEUE_STAYS:
             return False
         # The queue that we would keep at the rate that we had before we gave way.
-        kept_s = verdict.target_queue_s * sqrt(min(capacity.rate / capacity.best_rate, 1))
+        kept_s = verdict.target_queue_s * sqrt(
+            capacity.rate / max(capacity.best_rate, capacity.rate)
+        )
         is_deep = self._queue_s > model.params.rival_contracts * kept_s
         return is_deep and (self._has_given_way() or verdict.is_congested)

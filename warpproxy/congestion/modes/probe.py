@@ -24,7 +24,9 @@ class Probe(Mode):
         visible_s = model.verdict.target_queue_s + model.delay.error_s / 2
         self._capacity = model.capacity.rate
         if reason is Reason.RETURNED:
-            self._begin_step(min(model.capacity.best_rate / self._capacity - 1, 1))
+            # If it is wrong, it queues a round trip's worth.
+            most = model.delay.base_rtt_s / model.delay.lag_s
+            self._begin_step(min(model.capacity.best_rate / self._capacity - 1, most))
         else:
             self._begin_step(min(visible_s / model.delay.lag_s, model.params.most_excess))
 

@@ -117,10 +117,12 @@ class Path:
         self.jitter.update(span_s, max(slack_s, 0), self._lowest_s, self._highest_s, self._last_s)
 
     def _guess_delay(self, span_s: float) -> None:
-        """Repairs cannot be timed. If the queue does not drain meanwhile, more loss will say so."""
-        delay = self.bottleneck.model.delay
+        """Repairs cannot be timed. Losses stall a flow, so its queue drains. Needless repairs do not."""
+        delay, capacity = self.bottleneck.model.delay, self.bottleneck.model.capacity
+        load: float = min(self.bottleneck.rate / max(capacity.rate, 1), 1)
+        drained_s: float = span_s * (1 - self.sample.reordering * load)
         base_s: float = delay.base_s + self.sample.offset_s if delay.lag_s else self._last_s
-        self._last_s = max(self._last_s - span_s, min(base_s, self._last_s))
+        self._last_s = max(self._last_s - drained_s, min(base_s, self._last_s))
         self._lowest_s = max(self._last_s, base_s)
         self.jitter.skip()
 

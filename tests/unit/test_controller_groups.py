@@ -86,7 +86,8 @@ def test_weights_hold_whatever_the_number_of_flows(link, peers):
     simulation, proxy = start({"rate": 50, **link})
     divide(proxy, group(1, weight=3))
     heavy, light = connect(simulation, proxy, 1, 1), connect(simulation, proxy, 2, 8, peers)
-    heavy_mbps, light_mbps = totals_mbps(simulation, heavy, light)
+    # Where packets overtake, a fast new connection spends part of its share on needless repairs.
+    heavy_mbps, light_mbps = totals_mbps(simulation, heavy, light, after_s=7)
     assert heavy_mbps / light_mbps == pytest.approx(3, rel=0.1)
     assert heavy_mbps + light_mbps > 0.9 * FULL_MBPS
 

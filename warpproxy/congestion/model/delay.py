@@ -136,7 +136,7 @@ class DelayModel:
     def _set_scales(self, sample: Sample) -> None:
         params = self.params
         # Where packets overtake each other, Linux times only the fastest.
-        rtt_s: float = self.base_s + sample.offset_s + sample.reordering * sample.jitter_s / 2
+        rtt_s: float = self.base_s + sample.offset_s + sample.reordering * sample.jitter_s
         self.base_rtt_s = max(rtt_s, params.shortest_sample_s / params.samples_per_round)
         interval_s: float = max(rtt_s / params.samples_per_round, params.shortest_sample_s)
         self.interval_s = min(interval_s, params.longest_sample_s)

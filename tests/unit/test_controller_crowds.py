@@ -6,8 +6,8 @@ from warpbench.random_links import random_crowds
 from warpbench.sim.trial import simulate
 
 CROWDS = 12
-# The controller does not keep the bound on these yet.
-MISSED = {"crowd-1-17", "crowd-1-27"}
+# The controller does not keep the bound on this one: seven proxies come and go behind a policer.
+MISSED = {"crowd-1-17"}
 # A run costs as much as it has packets.
 MOST_MBPS = 30
 DRAWN = random_crowds(100)

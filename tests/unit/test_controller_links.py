@@ -130,6 +130,11 @@ def test_a_frozen_control_thread_neither_floods_nor_stalls(link):
     assert fmean(outcome.goodput_series_mbps[60:90]) > 20
 
 
+def test_the_reports_that_a_freeze_left_unread_show_no_room():
+    outcome = play({}, freeze_s=(6, 5), duration_s=14)
+    assert drop_pct(outcome.bottleneck.series, 11, 14) < 2
+
+
 def test_the_rate_returns_after_an_outage():
     outcome = play({"outage": 3000, "outage_at": 4000}, duration_s=14)
     series_mbps = outcome.goodput_series_mbps

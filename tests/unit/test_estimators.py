@@ -57,6 +57,10 @@ class Feed:
             self.capacity.update(sample, self.delay, rate, background, is_full)
         return self
 
+    def drain(self, duration_s, **fields):
+        self.loss.acquit(self.sample.now_s, self.sample.now_s + duration_s)
+        return self.run(duration_s + 0.1, **fields)
+
     def judge(self, forced=None, rate=RATE):
         judge = Judge(PARAMS, forced)
         judge.update(self.sample, self.delay, self.loss.excess, rate, 0.0)
@@ -157,8 +161,7 @@ class TestDelay:
 class TestLoss:
     def acquitted(self, loss, **fields):
         feed = Feed()
-        feed.loss.acquit(feed.sample.now_s, feed.sample.now_s + 1)
-        return feed.run(1.1, loss=loss, **fields)
+        return feed.drain(1, loss=loss, **fields).drain(1, loss=loss, **fields)
 
     def test_loss_is_congestion_until_a_drain_acquits_it(self):
         loss = Feed().run(2, loss=0.05).loss
@@ -176,6 +179,9 @@ class TestLoss:
         loss = self.acquitted(0.05, max_loss=0.01).loss
         assert loss.background == pytest.approx(0.01)
         assert 0.01 < loss.excess <= 0.04
+
+    def test_one_drain_alone_acquits_only_a_little(self):
+        assert Feed().drain(1, loss=0.08).loss.background < 0.035
 
     def test_the_flight_that_an_outage_lost_is_no_congestion(self):
         feed = Feed().run(1).run(SPAN_S, follows_gap=True)

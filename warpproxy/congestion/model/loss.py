@@ -36,6 +36,7 @@ class LossModel:
     _calm_lost_packets: float = 0
     _drain_packets: float = 0
     _drain_lost_packets: float = 0
+    _most_ratio: float = 0
     _outage_bytes: float = 0
     _outage_until_s: float = 0
     _claimed_bytes: float = 0
@@ -53,9 +54,8 @@ class LossModel:
                 window_bytes,
                 sample.now_s + params.patience_lags * round_s,
             )
-        self.lost_bytes = self._confirm(
-            sample, sample.reordering * (round_s + sample.peak_jitter_s)
-        )
+        wait_s = sample.reordering * (round_s + sample.peak_jitter_s)
+        self.lost_bytes = confirmed_bytes = self._confirm(sample, wait_s)
         if sample.now_s < self._outage_until_s and self.lost_bytes > 0:
             excused_bytes = min(self.lost_bytes, self._outage_bytes)
             self.lost_bytes -= excused_bytes
@@ -65,7 +65,9 @@ class LossModel:
 
         if packets:
             self._measure_ratio(sample, round_s, packets, lost)
-        self._measure_background(sample, packets, lost)
+        # A drain needs to know when the packets were lost, and not when that was confirmed.
+        claimed = lost + (sample.lost_bytes - confirmed_bytes) / sample.segment_bytes
+        self._measure_background(sample, packets - max(lost, 0) + max(claimed, 0), claimed)
         if has_room:
             # It may yet be a policer behind the queue, so only a little is excused.
             self.background = min(
@@ -126,6 +128,9 @@ class LossModel:
             most_lost += 2 * sqrt(self._run * most_lost)
             most_lost *= self._calm_packets / max(self._drain_packets, 1)
             self._calm_lost_packets = min(self._calm_lost_packets, most_lost)
+            # One drain may have met a newcomer's startup, so heavy loss takes two to acquit.
+            most_lost = self._most_ratio * (self._calm_packets + params.background_losses)
+            self._calm_lost_packets = min(self._calm_lost_packets, most_lost)
         measured = max(self._calm_lost_packets, 0) / (self._calm_packets + params.background_losses)
         self.acquitted = min(measured, sample.max_loss)
         # The assumption fades as the calm packets outnumber those that it would lose one of.
@@ -140,5 +145,7 @@ class LossModel:
     def acquit(self, from_s: float, until_s: float) -> None:
         """What is sent in this time meets no full buffer."""
         if from_s > self._calm_from_s + self.params.fade_s:
+            shown = self._drain_lost_packets / max(self._drain_packets, 1)
+            self._most_ratio = max(shown, self.acquitted) + 2 * self.params.tolerated_loss
             self._drain_packets = self._drain_lost_packets = 0
         self._calm_from_s, self._calm_until_s = from_s, until_s

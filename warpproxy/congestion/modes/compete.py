@@ -93,7 +93,9 @@ class Compete(Mode):
         is_burst = self._losses > max(
             3 * params.tolerated_loss * self._packets, INITIAL_PACKETS / 2
         )
-        if is_burst and sample.now_s - self._burst_at_s < 2 * params.loss_rounds * round_s:
+        has_recurred = sample.now_s - self._burst_at_s < 2 * params.loss_rounds * round_s
+        # Whoever causes a flood, we take no part in it.
+        if is_burst and has_recurred and model.loss.excess < params.max_loss:
             self._heedless_at_s = sample.now_s
         elif self._lost_at_s - self._epoch_s > round_s:
             self._back_off(self._packets)

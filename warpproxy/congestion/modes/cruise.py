@@ -50,7 +50,7 @@ class Cruise(Mode):
     def on_sample(self) -> Reason | None:
         model = self.model
         params, sample, verdict = model.params, model.sample, model.verdict
-        if model.cushion.is_deep:
+        if model.cushion.is_deep and not verdict.is_shallow:
             return Reason.FADING
         if not sample.is_fed:
             self._queue_fell_s = self._loss_fell_s = sample.now_s

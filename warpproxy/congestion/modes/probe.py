@@ -55,8 +55,9 @@ class Probe(Mode):
 
     def _take_room(self) -> None:
         params, capacity = self.model.params, self.model.capacity
-        carried = min(self._capacity * (1 + self._excess), params.growth * capacity.newest_rate)
-        self._capacity = max(capacity.rate, carried)
+        # No queue is no proof that the step was sent: a window or a stall may have held it back.
+        most_rate = max(self._capacity, params.growth * capacity.newest_rate)
+        self._capacity = min(max(capacity.rate, self._capacity * (1 + self._excess)), most_rate)
         capacity.restore(self._capacity)
         # Far below what the link has had, room is so likely that the step doubles twice.
         if self._capacity * (1 + 4 * self._excess) < capacity.best_rate:

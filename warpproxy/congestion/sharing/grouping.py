@@ -1,8 +1,8 @@
 """Finds the bottlenecks by experiment.
 
-Senders on one interface that see the same queue, or both lose packets, are tried as one. That moves
-rate from the faster flows to the slower. If they do share a bottleneck, no queue changes. If not, a
-path gets a queue or losses of its own, and is split off again.
+Senders on one interface that see the same queue, both lose packets or compete are tried as one.
+That moves rate from the faster flows to the slower. If they do share a bottleneck, no queue
+changes. If not, a path gets a queue or losses of its own, and is split off again.
 """
 
 from collections.abc import Mapping
@@ -20,6 +20,8 @@ def _usual_queue_s(bottleneck: Bottleneck) -> float:
 
 
 def _look_alike(lower: Bottleneck, higher: Bottleneck) -> bool:
+    if Reason.RIVAL in (lower.reason, higher.reason):
+        return True  # The one's rival may be the other.
     one, other = lower.model, higher.model
     allowed_s = min(one.verdict.target_queue_s, other.verdict.target_queue_s) / 2
     allowed_s += one.delay.error_s + other.delay.error_s + _usual_queue_s(lower) / 2
@@ -100,6 +102,8 @@ class Grouping:
             path.sample.offset_s += shift_s
             path.sample.delay_s -= shift_s
             self._move(path, main)
+        if main.reason is Reason.RIVAL:
+            main.enter(Reason.SCHEDULED)  # To see whether it still has one.
         return paths
 
     def _move(self, path: Path, bottleneck: Bottleneck) -> None:

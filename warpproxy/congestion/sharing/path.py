@@ -117,7 +117,7 @@ class Path:
         self.jitter.update(span_s, max(slack_s, 0), self._lowest_s, self._highest_s, self._last_s)
 
     def _guess_delay(self, span_s: float) -> None:
-        """Repairs cannot be timed. Losses stall a flow, so its queue drains. Needless repairs do not."""
+        """Repairs cannot be timed. Real ones stall a flow, so its queue drains. Needless do not."""
         delay, capacity = self.bottleneck.model.delay, self.bottleneck.model.capacity
         load: float = min(self.bottleneck.rate / max(capacity.rate, 1), 1)
         drained_s: float = span_s * (1 - self.sample.reordering * load)

@@ -66,6 +66,8 @@ class Lifecycle:
                 self._spawn(self._log_failures())
                 successors = self._welcome_successors(stack)
                 runtime.phase = Phase.READY
+                for component in components:
+                    component.on_ready()
                 self._on_ready()
                 notify_systemd("READY=1")
                 log.info(

@@ -83,6 +83,9 @@ class Component:
     async def start(self) -> None:
         """Begin to serve, or raise WarpproxyError. `stop` is called even if this fails."""
 
+    def on_ready(self) -> None:
+        """All have started, and the process is about to say so."""
+
     async def reload(self, config: Config) -> None:
         """Apply a new config, or raise WarpproxyError having changed nothing.
 

@@ -64,6 +64,9 @@ class PacketPath(Component):
         runtime.admin_views["packets"] = self._view
         runtime.control_requests["packets"] = self.status
 
+    def on_ready(self) -> None:
+        self._renew()
+
     async def reload(self, config: Config) -> None:
         if self._services:
             self._table.define(_bypass_chain(config), flushing=["chain bypass"])

@@ -72,7 +72,7 @@ def test_the_installed_demo_runs_on_ebpf(installations, way):
     assert "Missing" not in output
     runs = json.loads((home / "demo.json").read_text())["runs"]
     ours = [each for each in runs if each["contender"] == "warp"]
-    assert (len(runs), len(ours)) == (8, 2)
+    assert (len(runs), len(ours)) == (11, 3)
     for each in ours:
         assert [name[:4] for name in each["algorithms"]] == ["warp"]
         assert each["figures"]["goodput_mbps"] > 1

@@ -189,10 +189,11 @@ class TestLoss:
         assert Feed().run(1).run(RTT_S, loss=0.9).loss.ratio > 0.3
 
     def test_a_loss_that_is_taken_back_within_a_round_never_counts_where_packets_overtake(self):
-        feed = Feed().run(1, reordering=1)
-        assert feed.run(2 * SPAN_S, loss=0.5, reordering=1).loss.ratio == 0
-        assert feed.run(2 * SPAN_S, loss=-0.5, reordering=1).run(1, reordering=1).loss.ratio == 0
-        assert feed.run(2 * RTT_S, loss=0.5, reordering=1).loss.ratio > 0.1
+        path = {"reordering": 1, "peak_jitter_s": 0.02}
+        feed = Feed().run(1, **path)
+        assert feed.run(2 * SPAN_S, loss=0.5, **path).loss.ratio == 0
+        assert feed.run(2 * SPAN_S, loss=-0.5, **path).run(1, **path).loss.ratio == 0
+        assert feed.run(3 * RTT_S, loss=0.5, **path).loss.ratio > 0.1
 
     def test_a_little_loss_far_below_a_buffers_known_depth_is_excused(self):
         feed = Feed().run(1).run(0.5, delay_s=0.14).run(1).run(2, loss=0.01)

@@ -54,7 +54,9 @@ class LossModel:
                 window_bytes,
                 sample.now_s + params.patience_lags * round_s,
             )
-        wait_s = sample.reordering * (round_s + sample.peak_jitter_s)
+        # Heavy loss alone can pass for reordering. Real reordering comes with jitter.
+        wait_s = min(round_s + sample.peak_jitter_s, params.window_jitters * sample.peak_jitter_s)
+        wait_s *= sample.reordering
         self.lost_bytes = confirmed_bytes = self._confirm(sample, wait_s)
         if sample.now_s < self._outage_until_s and self.lost_bytes > 0:
             excused_bytes = min(self.lost_bytes, self._outage_bytes)

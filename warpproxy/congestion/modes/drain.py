@@ -191,5 +191,7 @@ class Drain(Mode):
         kept_s = verdict.target_queue_s * sqrt(
             capacity.rate / max(capacity.best_rate, capacity.rate)
         )
-        is_deep = self._queue_s > model.params.rival_contracts * kept_s
+        # A thin flow has few packets to find the lowest delays with, so jitter lifts its level.
+        lift_s = model.sample.reordering * model.sample.peak_jitter_s
+        is_deep = self._queue_s > max(model.params.rival_contracts * kept_s, lift_s)
         return is_deep and (self._has_given_way() or verdict.is_congested)

@@ -34,23 +34,24 @@ STUB_CHECKED := $(wildcard ext/warpproxy/relay/*.pyx ext/warpproxy/proxy/transpa
 
 demo:
 	@$(PYTHON) scripts/bootstrap.py $(DEMO_PACKAGES)
-	.venv/bin/warpbench demo $(ARGS)
+	scripts/awake .venv/bin/warpbench demo $(ARGS)
 
 test:
 	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) --optional $(TEST_PACKAGES) \
 		--unpack $(TEST_UNPACKED)
-	.venv/bin/pytest -ra $(ARGS)
+	scripts/awake .venv/bin/pytest -ra $(ARGS)
 
 # Builds and installs a wheel from the sdist, and the last commit with pip, and runs each one's demo.
 test-install:
 	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) --optional git
-	.venv/bin/pytest -ra tests/packaging/check_install.py $(ARGS)
+	scripts/awake .venv/bin/pytest -ra tests/packaging/check_install.py $(ARGS)
 
 # The slower tests of capture: endpoints' options, marks, random hosts, and a real WireGuard.
 test-capture:
 	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) \
 		--optional conntrack procps wireguard-go wireguard-tools
-	.venv/bin/pytest -ra $(filter-out %_upgrade.py,$(wildcard tests/capture/check_*.py)) $(ARGS)
+	scripts/awake .venv/bin/pytest -ra \
+		$(filter-out %_upgrade.py,$(wildcard tests/capture/check_*.py)) $(ARGS)
 
 # A live upgrade from the first release, which is built once from the history.
 RELEASE_COMMIT := 107e455

@@ -112,6 +112,50 @@ def test_loss_and_retransmission_are_not_reordering(timestamps):
     assert rig.stage.totals()["resent"] == 100
 
 
+def rig_with_a_gap_given_up():
+    """Segment 1200 is lost, and 1201 and 1202 have gone on."""
+    rig = Rig(Protocol.TCP)
+    rig.teach(tcp)
+    rig.feed(tcp(1201))
+    assert rig.feed(tcp(1202), 1, after_ms=15) == [0, 1]
+    return rig, packets.segment(100 * 1200, timestamp=1204)
+
+
+def test_a_repair_waits_for_the_data_that_it_has_overtaken():
+    rig, repair = rig_with_a_gap_given_up()
+    assert rig.feed(repair, 9) == []
+    assert rig.feed(tcp(1204), 4, after_ms=1) == []
+    assert rig.feed(tcp(1203), 3, after_ms=1) == [3, 4, 9]
+
+
+@pytest.mark.parametrize("silence_ms", [5, 15])
+def test_a_repair_waits_only_until_new_data_has_stopped_for_a_hold(silence_ms):
+    rig, repair = rig_with_a_gap_given_up()
+    assert rig.feed(repair, 9, silence_ms) == ([9] if silence_ms == 15 else [])
+    rig.wait(15 - silence_ms)
+    assert rig.stage.totals()["held_bytes"] == 0
+
+
+def test_nothing_with_an_older_timestamp_follows_a_repair():
+    rng, rig = random.Random(1), Rig(Protocol.TCP)
+    rig.teach(tcp)
+    # The timestamp is the time of sending, in steps of 0.2 ms. A loss is repaired 80 ms later.
+    sent = [(n + 400 * (n % 700 == 0), n) for n in range(1200, 6000)]
+    order, last_ms = [], 0.2 * 1200
+    for time_ms, index in sorted((0.2 * t + rng.uniform(0, 8), i) for i, (t, _) in enumerate(sent)):
+        stamp, number = sent[index]
+        order += rig.feed(packets.segment(100 * number, timestamp=stamp), index, time_ms - last_ms)
+        last_ms = time_ms
+    rig.wait(60)
+    passed = [sent[index] for index in order + rig.passed()]
+    assert sorted(passed) == sorted(sent)
+    repaired = 0
+    for stamp, number in passed:
+        assert stamp >= repaired
+        if stamp != number:
+            repaired = stamp
+
+
 def test_samples_teach_the_lateness_and_get_no_verdict():
     rig = Rig(Protocol.ESP)
     rig.teach(packets.esp, Source.SAMPLE)
@@ -160,6 +204,8 @@ def test_whatever_arrives_is_passed_exactly_once_and_in_time(protocol, make):
     waiting = {}
     for ticket in range(FUZZ_PACKETS):
         packet = make(ticket + rng.randrange(40), ends=ENDS[rng.choice((4, 6))])
+        if protocol == Protocol.TCP and rng.random() < 0.1:
+            packet = packets.segment(100 * max(ticket - 90, 0), timestamp=ticket + 40)
         packet = packets.spoil(packet, rng) if rng.random() < 0.3 else packet
         waiting[ticket] = rig.now_ns
         for passed in rig.feed(packet, ticket, rng.random()):

@@ -5,6 +5,8 @@ for longer than the peer's packets have lately been late. Nothing is copied, cha
 
     stream   what one counter numbers: one direction of a connection, or a security association
     peer     the address that streams come from. They share its measured lateness.
+    repair   a TCP segment that was sent again, for a gap that was given up. It waits for the data
+             that it has overtaken: after its newer timestamp, the receiver's PAWS would drop that.
 """
 
 cimport cython
@@ -75,6 +77,7 @@ cdef struct Held:
     Held *right
     uint32_t start
     uint32_t end
+    uint32_t timestamp
     uint32_t size_bytes
     Ticket ticket
 
@@ -104,6 +107,12 @@ cdef struct Stream:
     bint is_queued
     Held *held
     int64_t due_ns
+    # Of the last segment that went on in order, and when `highest` last rose.
+    uint32_t passed_timestamp
+    int64_t advanced_ns
+    # Their `start` is their timestamp, so that they leave in the order in which they were sent.
+    Held *repairs
+    int64_t repairs_due_ns
     bint is_waiting
     uint64_t gap_count
     Gap gaps[GAPS]
@@ -212,13 +221,20 @@ cdef class Resequencer(Stage):
         if arrival.source != QUEUE or not stream.is_queued:
             self._release_up_to(stream, stream.highest)
         stream.is_queued = arrival.source == QUEUE
-        if not is_before(stream.expected, place.start):
-            self.pass_untouched(arrival)
-            self._release_up_to(stream, place.end)
-        elif not self._hold(now_ns, stream, arrival, &place, ip.header_bytes + ip.payload_bytes):
+        cdef Held waiting = Held(
+            NULL, NULL, place.start, place.end, place.timestamp,
+            ip.header_bytes + ip.payload_bytes, arrival.ticket,
+        )
+        if is_before(place.start, stream.expected):
+            if place.has_timestamp and self._hold_repair(now_ns, stream, waiting):
+                return
+        elif place.start == stream.expected or not self._hold(now_ns, stream, waiting):
             self._release_up_to(stream, place.start)
-            self.pass_untouched(arrival)
-            self._release_up_to(stream, place.end)
+            stream.passed_timestamp = place.timestamp
+        else:
+            return
+        self.pass_untouched(arrival)
+        self._release_up_to(stream, place.end)
 
     cdef bint _locate(self, const Ip *ip, Key *key, Place *place) noexcept nogil:
         cdef Tcp tcp
@@ -279,7 +295,7 @@ cdef class Resequencer(Stage):
             if place.start != stream.highest:
                 self._open_gap(now_ns, stream, place)
         if is_before(stream.highest, place.end):
-            stream.highest = place.end
+            stream.highest, stream.advanced_ns = place.end, now_ns
 
     cdef void _open_gap(self, int64_t now_ns, Stream *stream, const Place *after) noexcept nogil:
         cdef Gap *gap = &stream.gaps[(stream.gap_count - 1) % GAPS]
@@ -323,18 +339,35 @@ cdef class Resequencer(Stage):
         cdef Gap *gap = gap_at(stream, stream.expected)
         return now_ns if gap == NULL else gap.opened_ns + self._hold_ns(stream.peer)
 
-    cdef bint _hold(
-        self, int64_t now_ns, Stream *stream, const Arrival *arrival, const Place *place,
-        uint32_t size_bytes,
-    ) noexcept nogil:
-        if self._held_packets == MAX_HELD_PACKETS or self._held_bytes + size_bytes > MAX_HELD_BYTES:
-            self._over_limit += 1
-            return False
+    cdef bint _hold(self, int64_t now_ns, Stream *stream, Held packet) noexcept nogil:
         if stream.held == NULL:
             stream.due_ns = self._deadline_ns(now_ns, stream)
             if stream.due_ns <= now_ns:
                 return False
             self._due_ns = min(self._due_ns, stream.due_ns)
+        return self._keep(stream, &stream.held, packet)
+
+    cdef bint _hold_repair(self, int64_t now_ns, Stream *stream, Held packet) noexcept nogil:
+        if not stream.is_queued or is_before(stream.expected, packet.end):
+            return False
+        if not is_before(stream.passed_timestamp, packet.timestamp):
+            return False
+        if stream.repairs == NULL:
+            # Once new data has stopped coming for a hold, none is left to overtake.
+            stream.repairs_due_ns = stream.advanced_ns + self._hold_ns(stream.peer)
+            if stream.repairs_due_ns <= now_ns:
+                return False
+            self._due_ns = min(self._due_ns, stream.repairs_due_ns)
+        packet.start = packet.timestamp
+        return self._keep(stream, &stream.repairs, packet)
+
+    cdef bint _keep(self, Stream *stream, Held **heap, Held packet) noexcept nogil:
+        if (
+            self._held_packets == MAX_HELD_PACKETS
+            or self._held_bytes + packet.size_bytes > MAX_HELD_BYTES
+        ):
+            self._over_limit += 1
+            return False
         if not stream.is_waiting:
             stream.is_waiting = True
             self._waiting[self._waiting_count] = stream
@@ -345,32 +378,41 @@ cdef class Resequencer(Stage):
             self._pool_used += 1
         else:
             self._free = held.left
-        held[0] = Held(NULL, NULL, place.start, place.end, size_bytes, arrival.ticket)
-        stream.held = merge(stream.held, held)
+        held[0] = packet
+        heap[0] = merge(heap[0], held)
         self._held_packets += 1
-        self._held_bytes += size_bytes
+        self._held_bytes += packet.size_bytes
         self._counts.held += 1
         stream.peer.counts.held += 1
         return True
 
     cdef void _release_up_to(self, Stream *stream, uint32_t position) noexcept nogil:
-        """And whatever follows on from there without a gap."""
+        """And whatever follows on from there without a gap, and the repairs sent before that."""
         cdef Held *first
         if is_before(stream.expected, position):
             stream.expected = position
         while stream.held != NULL and not is_before(stream.expected, stream.held.start):
-            first = self._release_first(stream)
+            first = self._release_first(&stream.held)
+            stream.passed_timestamp = first.timestamp
             if is_before(stream.expected, first.end):
                 stream.expected = first.end
+        while stream.repairs != NULL:
+            if is_before(stream.passed_timestamp, stream.repairs.timestamp):
+                break
+            self._release_first(&stream.repairs)
 
-    cdef Held *_release_first(self, Stream *stream) noexcept nogil:
-        cdef Held *first = stream.held
-        stream.held = merge(first.left, first.right)
+    cdef Held *_release_first(self, Held **heap) noexcept nogil:
+        cdef Held *first = heap[0]
+        heap[0] = merge(first.left, first.right)
         self.output.accept(first.ticket)
         self._held_packets -= 1
         self._held_bytes -= first.size_bytes
         first.left, self._free = self._free, first
         return first
+
+    cdef void _release_all(self, Held **heap) noexcept nogil:
+        while heap[0] != NULL:
+            self._release_first(heap)
 
     cdef void _give_up_gaps(self, int64_t now_ns, Stream *stream) noexcept nogil:
         while stream.held != NULL and stream.due_ns <= now_ns:
@@ -390,11 +432,16 @@ cdef class Resequencer(Stage):
         for index in range(self._waiting_count):
             stream = self._waiting[index]
             self._give_up_gaps(now_ns, stream)
-            stream.is_waiting = stream.held != NULL
+            if stream.repairs_due_ns <= now_ns:
+                self._release_all(&stream.repairs)
+            if stream.held != NULL:
+                due_ns = min(due_ns, stream.due_ns)
+            if stream.repairs != NULL:
+                due_ns = min(due_ns, stream.repairs_due_ns)
+            stream.is_waiting = stream.held != NULL or stream.repairs != NULL
             if stream.is_waiting:
                 self._waiting[kept] = stream
                 kept += 1
-                due_ns = min(due_ns, stream.due_ns)
         self._waiting_count = kept
         self._due_ns = max(due_ns, now_ns + SCAN_INTERVAL_US * NS_PER_US)
         return self._due_ns
@@ -402,5 +449,5 @@ cdef class Resequencer(Stage):
     cdef void on_stop(self, int64_t now_ns) noexcept nogil:
         cdef uint32_t index
         for index in range(self._waiting_count):
-            while self._waiting[index].held != NULL:
-                self._release_first(self._waiting[index])
+            self._release_all(&self._waiting[index].held)
+            self._release_all(&self._waiting[index].repairs)

@@ -31,6 +31,15 @@ BPF_OBJECTS = {
 }
 
 
+def generate(name: Path, text: str) -> Path:
+    path = GENERATED / name
+    # A new date on the same text would rebuild everything.
+    if not path.exists() or path.read_text() != text:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    return path
+
+
 def write_report_header() -> Path:
     """The kernel's side of a report, from the Python side."""
     schema = runpy.run_path(str(CONTROLLER / "report.py"))
@@ -42,24 +51,31 @@ def write_report_header() -> Path:
             f"struct warp_report {{ u64 time_us, peer[2]; u32 {', '.join(counts)}; }};\n",
         ]
     )
-    header = GENERATED / "report.h"
-    # A new date on the same text would rebuild everything.
-    if not header.exists() or header.read_text() != text:
-        GENERATED.mkdir(parents=True, exist_ok=True)
-        header.write_text(text)
-    return header
+    return generate(Path("report.h"), text)
 
 
 def controller_modules() -> list[Extension]:
     """The controller's modules that import cython are compiled where they stand."""
     if os.environ.get("WARPPROXY_DEBUG_INTERPRET"):
         return []
+    derive = runpy.run_path(str(EXT / "declarations.py"))
+    sources = {
+        ".".join(path.with_suffix("").parts): path
+        for path in sorted(CONTROLLER.rglob("*.py"))
+        if "\nimport cython\n" in path.read_text()
+    }
+    classes = {
+        name: {node.name for node in derive["compiled_classes"](path.read_text())}
+        for name, path in sources.items()
+    }
+    for path in sources.values():
+        generate(path.with_suffix(".pxd"), derive["declarations"](path.read_text(), classes))
     extensions = [
-        Extension(".".join(source.with_suffix("").parts), [str(source)], extra_compile_args=C_FLAGS)
-        for source in sorted(CONTROLLER.rglob("*.py"))
-        if "\nimport cython\n" in source.read_text()
+        Extension(name, [str(path)], extra_compile_args=C_FLAGS) for name, path in sources.items()
     ]
-    return cythonize(extensions, build_dir="build/cython", quiet=True)
+    return cythonize(
+        extensions, build_dir="build/cython", include_path=[str(GENERATED)], quiet=True
+    )
 
 
 def cython_modules() -> list[Extension]:

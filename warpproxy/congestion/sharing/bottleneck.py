@@ -2,6 +2,8 @@
 
 from math import inf
 
+import cython
+
 from warpproxy.congestion.model.capacity import CapacityModel
 from warpproxy.congestion.model.cushion import CushionModel
 from warpproxy.congestion.model.delay import DelayModel
@@ -28,26 +30,26 @@ from warpproxy.congestion.status import Verdict
 _DELAYED_ACK_S = 0.05
 
 
+@cython.cclass
 class Bottleneck:
-    __slots__ = (
-        "_modes",
-        "allocator",
-        "began_s",
-        "competed_at_s",
-        "flight_s",
-        "full_at_s",
-        "guard",
-        "id",
-        "interface",
-        "mode",
-        "model",
-        "offshoot",
-        "path_ids",
-        "rate",
-        "reason",
-        "rejoin_at_s",
-        "sampler",
-    )
+    id: int
+    interface: int
+    path_ids: set[int]
+    began_s: float
+    competed_at_s: float
+    full_at_s: float
+    rejoin_at_s: float
+    #: Where paths that were split from this one last went.
+    offshoot: int
+    sampler: Sampler
+    model: Estimates
+    guard: Guard
+    allocator: Allocator
+    reason: Reason
+    mode: Mode
+    rate: float
+    flight_s: float
+    _modes: dict[str, Mode]
 
     def __init__(
         self,
@@ -59,9 +61,8 @@ class Bottleneck:
         forced: Verdict | None,
     ) -> None:
         self.id, self.interface, self.began_s = bottleneck_id, interface, now_s
-        self.path_ids: set[int] = set()
+        self.path_ids = set()
         self.competed_at_s = self.full_at_s = self.rejoin_at_s = -inf
-        #: Where paths that were split from this one last went.
         self.offshoot = 0
         self.sampler = Sampler(params, Sample(now_s=now_s - params.shortest_sample_s))
         self.allocator = Allocator()
@@ -75,7 +76,7 @@ class Bottleneck:
             CushionModel(params),
             Judge(params, forced),
         )
-        self._modes: dict[str, Mode] = {}
+        self._modes = {}
         if reason is Reason.OBSERVED_CLEAR:
             self._modes = dict.fromkeys(("cruise", "drain"), Observe(model))
         self.rate = self.flight_s = 0.0

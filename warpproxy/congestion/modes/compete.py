@@ -6,7 +6,7 @@ is steered to the loss that we tolerate.
 """
 
 from dataclasses import dataclass
-from math import cbrt, inf
+from math import cbrt, inf, sqrt
 
 from warpproxy.congestion.modes.mode import Mode
 from warpproxy.congestion.params import BACKOFF, CUBIC_C, INITIAL_PACKETS
@@ -24,6 +24,7 @@ class Compete(Mode):
     #: One flow's losses since the last were answered, and when the first of them came.
     _losses: float = 0
     _lost_at_s: float = inf
+    _backed_off_s: float = -inf
     _burst_at_s: float = -inf
     _heedless_at_s: float = -inf
     _mean_loss: float = 0
@@ -31,15 +32,17 @@ class Compete(Mode):
     _drain_every_s: float = 0
     _last_rate: float = 0
     _seen_at_s: float = -inf
+    _is_slow_start: bool = False
 
     def enter(self, reason: Reason) -> None:
         model = self.model
         sample = model.sample
         if sample.now_s - self._seen_at_s > 2 * model.params.drain_every_s:
-            # Until now we have given way. Start where a loss-based sender would be by now.
-            flow_rate = model.capacity.best_rate / max(sample.hungry_flows, 1)
+            # Until now we have given way. Take half of that back, and the buffer's room after it.
+            flow_rate = sqrt(model.capacity.best_rate * model.capacity.rate)
+            flow_rate /= max(sample.hungry_flows, 1)
             self._restart(flow_rate * self._rtt_s() / sample.segment_bytes)
-            self._drain_every_s = 2 * model.params.drain_every_s
+            self._drain_every_s, self._is_slow_start = 2 * model.params.drain_every_s, True
         self._drain_every_s = min(2 * self._drain_every_s, 8 * model.params.drain_every_s)
         self._last_rate = inf
         self._entered_s, self._losses, self._lost_at_s = sample.now_s, 0, inf
@@ -56,7 +59,9 @@ class Compete(Mode):
         self._answer_losses(flows)
         room = max(params.tolerated_loss - self._mean_loss, -params.max_loss)
         if room < 0 or sample.now_s - self._heedless_at_s < params.memory_s / 4:
-            self._restart(self._packets * (1 + rounds * room))
+            self._restart(self._packets * (1 + rounds * max(room, 3 * room / 2)))
+        elif sample.is_fed and self._is_slow_start:
+            self._restart(self._packets * params.growth**rounds)
         elif sample.is_fed:
             self._grow(sample.now_s - self._epoch_s, rounds)
         # The window leads, and the pace only spreads it.
@@ -84,13 +89,16 @@ class Compete(Mode):
         signal_bytes = model.loss.lost_bytes + sample.marked_bytes * params.mark_weight
         signal_bytes -= 2 * model.loss.acquitted * sample.delivered_bytes
         self._losses = max(self._losses + signal_bytes / sample.segment_bytes / flows, 0)
+        self._is_slow_start &= self._losses < 1 / 2 and not model.verdict.is_lossy
         if self._losses < 1 / 2:
             self._lost_at_s = inf
             return
         self._lost_at_s = min(self._lost_at_s, sample.now_s)
         if sample.now_s - self._lost_at_s < round_s:
             return
-        is_burst = self._losses > max(
+        # What was sent before we backed off belongs to the overflow that we answered.
+        is_new = self._lost_at_s - self._backed_off_s > 2 * round_s
+        is_burst = is_new and self._losses > max(
             3 * params.tolerated_loss * self._packets, INITIAL_PACKETS / 2
         )
         has_recurred = sample.now_s - self._burst_at_s < 2 * params.loss_rounds * round_s
@@ -107,7 +115,7 @@ class Compete(Mode):
         # A window that is losing ground aims lower, which lets newcomers in: RFC 9438, 4.7.
         aim = (1 + BACKOFF) / 2 if peak_packets < self._peak_packets else 1
         self._restart(BACKOFF * peak_packets)
-        self._peak_packets = aim * peak_packets
+        self._peak_packets, self._backed_off_s = aim * peak_packets, self._epoch_s
 
     def _restart(self, packets: float) -> None:
         self._packets = self._peak_packets = self._reno_packets = packets
@@ -120,4 +128,6 @@ class Compete(Mode):
         cubic_packets = self._peak_packets + CUBIC_C * (age_s - plateau_s) ** 3
         self._reno_packets += 3 * (1 - BACKOFF) / (1 + BACKOFF) * rounds
         target_packets = min(max(cubic_packets, self._reno_packets), params.growth * self._packets)
-        self._packets += max(target_packets - self._packets, 0) * rounds
+        # Reno's loss grows as the window ** -2, so a crowd of tiny windows would flood the link.
+        caution = min(self._packets / INITIAL_PACKETS, 1) ** 2
+        self._packets += max(target_packets - self._packets, 0) * rounds * caution

@@ -132,6 +132,8 @@ class Drain(Mode):
     def _judge_level(self, level_s: float) -> Reason | None:
         model = self.model
         params, delay, capacity, verdict = model.params, model.delay, model.capacity, model.verdict
+        if self._reason is not Reason.FLAT and self._has_given_way():
+            self._doubt_base()
         is_empty = level_s - delay.base_s < verdict.empty_s + delay.error_s
         # So far the base is a minimum, perhaps a freak, and little of the jitter has shown. Too
         # high a base falls at the next drain. Too low a one would starve us.
@@ -159,6 +161,14 @@ class Drain(Mode):
         most_rise_s = 2 * delay.error_s + params.still_of_round * delay.base_rtt_s / 2
         delay.rebase(delay.base_s + min((level_s - delay.base_s) / 2, most_rise_s), rerouted=False)
         return Reason.EMPTIED if is_empty else Reason.LIFTED
+
+    def _doubt_base(self) -> None:
+        """A rival's queue can pass for jitter at first. The base is no higher than jitter explains."""
+        params, sample, delay = self.model.params, self.model.sample, self.model.delay
+        lift_s = params.room_jitters * min(sample.peak_jitter_s, 2 * sample.jitter_s)
+        if (excess_s := delay.base_s - delay.lowest_s - lift_s) > 0:
+            self._queue_s += excess_s
+            delay.rebase(delay.base_s - excess_s, rerouted=False)
 
     def _test(self) -> Reason | None:
         model = self.model
@@ -193,5 +203,8 @@ class Drain(Mode):
         )
         # A thin flow has few packets to find the lowest delays with, so jitter lifts its level.
         lift_s = model.sample.reordering * model.sample.peak_jitter_s
-        is_deep = self._queue_s > max(model.params.rival_contracts * kept_s, lift_s)
+        # Proxies share a scheduled drain. What stays through one, and has halved us, is not theirs.
+        is_halved = self._reason is Reason.SCHEDULED and 2 * self._capacity < capacity.best_rate
+        contracts = 1 if is_halved else model.params.rival_contracts
+        is_deep = self._queue_s > max(contracts * kept_s, lift_s)
         return is_deep and (self._has_given_way() or verdict.is_congested)

@@ -38,7 +38,8 @@ class Startup(Mode):
         is_bulk = capacity.newest_rate * round_s > INITIAL_PACKETS * sample.segment_bytes
         is_strained = is_strained and (sample.is_fed or is_bulk)
         self._count_flat_rounds(max(flight_s, params.longest_sample_s), is_strained)
-        if self._flat_rounds >= params.flat_rounds:
+        # Growth against a buffer that overflows is taken from whoever backs off.
+        if self._flat_rounds >= params.flat_rounds or (overflows and delay.is_sure and is_bulk):
             capacity.restore(self._plateau_rate(round_s))
             return Reason.FLAT
         initial_rate = INITIAL_PACKETS * sample.segment_bytes / round_s

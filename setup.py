@@ -1,5 +1,6 @@
 """Builds the native parts: the Cython modules, and the eBPF objects."""
 
+import hashlib
 import os
 import re
 import runpy
@@ -68,14 +69,17 @@ def controller_modules() -> list[Extension]:
         name: {node.name for node in derive["compiled_classes"](path.read_text())}
         for name, path in sources.items()
     }
+    layout = hashlib.sha256()
     for path in sources.values():
-        generate(path.with_suffix(".pxd"), derive["declarations"](path.read_text(), classes))
+        declarations = derive["declarations"](path.read_text(), classes)
+        generate(path.with_suffix(".pxd"), declarations)
+        layout.update(declarations.encode())
     extensions = [
         Extension(name, [str(path)], extra_compile_args=C_FLAGS) for name, path in sources.items()
     ]
-    return cythonize(
-        extensions, build_dir="build/cython", include_path=[str(GENERATED)], quiet=True
-    )
+    # Cython does not follow these .pxd files, and C from an older layout would read wrong fields.
+    build_dir = f"build/cython/{layout.hexdigest()[:12]}"
+    return cythonize(extensions, build_dir=build_dir, include_path=[str(GENERATED)], quiet=True)
 
 
 def cython_modules() -> list[Extension]:

@@ -73,6 +73,11 @@ struct minmax {
 	struct minmax_sample s[3];
 };
 
+struct tcp_options_received {
+	u32 rcv_tsval;
+	u16 saw_tstamp : 1;
+};
+
 struct tcp_sock {
 	u64 tcp_mstamp;
 	u64 bytes_sent;
@@ -96,6 +101,7 @@ struct tcp_sock {
 	u32 total_retrans;
 	u32 reord_seen;
 	struct minmax rtt_min;
+	struct tcp_options_received rx_opt;
 };
 
 struct ack_sample {

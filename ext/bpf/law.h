@@ -68,6 +68,7 @@ struct warp_flow {
 	u64 rtt_sum_us;
 	u32 rtt_min_us;
 	u32 rtt_max_us;
+	u32 forward_min_us;
 	u32 seen_delivered_bytes;
 	u32 seen_signals; /* losses and marks */
 	u32 round_start_us;
@@ -354,8 +355,15 @@ WARP_INLINE void warp_on_wake(struct warp_flow *flow, struct warp_socket *socket
 	flow->was_directed = 1;
 }
 
-WARP_INLINE void warp_on_rtt(struct warp_flow *flow, u32 rtt_us)
+/* The peer's timestamp is taken to count milliseconds, and user space checks that. Zero is none. */
+WARP_INLINE void warp_on_rtt(struct warp_flow *flow, u32 now_us, u32 rtt_us, u32 peer_stamp_ms)
 {
+	u32 forward_us = peer_stamp_ms ? (peer_stamp_ms * 1000 - (now_us - rtt_us)) | 1 : 0;
+
+	/* One ACK without a timestamp spoils the span, whose two minima are compared. */
+	if (!flow->rtt_samples || !forward_us ||
+	    (flow->forward_min_us && (s32)(forward_us - flow->forward_min_us) < 0))
+		flow->forward_min_us = forward_us;
 	flow->rtt_samples++;
 	flow->rtt_sum_us += rtt_us;
 	flow->rtt_last_us = rtt_us;
@@ -441,6 +449,7 @@ WARP_INLINE void warp_write_report(struct warp_flow *flow, const struct warp_soc
 	report->rtt_mean_us = flow->rtt_sum_us / warp_max(flow->rtt_samples, 1);
 	report->rtt_max_us = flow->rtt_max_us;
 	report->rtt_last_us = flow->rtt_samples ? flow->rtt_last_us : 0;
+	report->forward_min_us = flow->rtt_samples ? flow->forward_min_us : 0;
 	report->unrepaired_packets = socket->unrepaired_packets;
 	report->interface = socket->interface;
 	report->wall_offset_us = report->decision = 0;

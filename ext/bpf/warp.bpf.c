@@ -220,10 +220,12 @@ int warp_wake(u64 *arguments)
 SEC("struct_ops/warp_rtt")
 int warp_rtt(u64 *arguments)
 {
+	struct tcp_sock *tp = (void *)arguments[0];
 	s32 rtt_us = ((const struct ack_sample *)arguments[1])->rtt_us;
 
 	if (rtt_us >= 0)
-		warp_on_rtt(flow_of((void *)arguments[0]), rtt_us);
+		warp_on_rtt(flow_of((void *)tp), tp->tcp_mstamp, rtt_us,
+			    READ_BITS(tp, rx_opt.saw_tstamp) ? tp->rx_opt.rcv_tsval : 0);
 	return 0;
 }
 

@@ -11,6 +11,7 @@ from warpproxy.congestion.kernel._board import Board
 from warpproxy.congestion.limits import Limits
 from warpproxy.congestion.meter import Meter
 from warpproxy.congestion.model.jitter import JitterModel
+from warpproxy.congestion.model.return_path import ReturnPath
 from warpproxy.congestion.params import Params
 from warpproxy.congestion.reasons import Reason
 from warpproxy.congestion.report import Introduction, Report, ReportFlag
@@ -38,7 +39,7 @@ PATH_LIFETIME_S = 300
 # A flow that reports again after being forgotten is simply taken for a new one.
 FLOW_LIFETIME_S = 60
 # Above this the flows are asked to report less often, which bounds our share of a core.
-MOST_REPORTS_PER_S = 8000
+MOST_REPORTS_PER_S = 6500
 REVIEW_EVERY_S = 0.25
 # A multiple of every interval between drains, and small enough for a report's field.
 WALL_CYCLE_US = 2**11 * 1_000_000
@@ -52,14 +53,35 @@ _RECEIVER_LIMITED = int(ReportFlag.RECEIVER_LIMITED)
 class _Flow:
     path: Path
     divergence: Divergence
+    return_path: ReturnPath
     is_hungry: bool = False
     hungry_at_s: float = -inf
     reported_s: float = 0
     unrepaired_packets: float = 0
+    #: Its last report's lowest RTT, less the ACK's wait on the way back.
+    delay_s: float = 0
 
 
+@cython.cclass
 class Engine:
     """Not thread-safe: one caller at a time."""
+
+    #: The wall clock's lead over the reports' clock, modulo WALL_CYCLE_US.
+    wall_offset_us: int
+    _board: Board | None
+    _steers: bool
+    _params: Params
+    _grouping: Grouping
+    _limits: Limits
+    _divider: Divider | None
+    _flows: dict[int, _Flow]
+    _paths: Slots[Path]
+    _paths_of_peer: dict[int, list[Path]]
+    _taps: dict[int, list[Callable[[Report], None]]]
+    _now_s: float
+    _reviewed_s: float
+    _least_report_s: float
+    _reports: float
 
     def __init__(
         self,
@@ -69,17 +91,13 @@ class Engine:
         forced_verdict: Verdict | None = None,
         params: Params | None = None,
     ) -> None:
-        #: The wall clock's lead over the reports' clock, modulo WALL_CYCLE_US.
         self.wall_offset_us = 0
         self._board, self._steers = board, steers
         self._params = params or Params()
         self._grouping = Grouping(self._params, forced_verdict, steers=steers)
         self._limits = Limits()
-        self._divider: Divider | None = None
-        self._flows: dict[int, _Flow] = {}
-        self._paths: Slots[Path] = Slots()
-        self._paths_of_peer: dict[int, list[Path]] = {}
-        self._taps: dict[int, list[Callable[[Report], None]]] = {}
+        self._divider = None
+        self._flows, self._paths, self._paths_of_peer, self._taps = {}, Slots(), {}, {}
         self._now_s = self._reviewed_s = self._least_report_s = 0.0
         self._reports = 0
 
@@ -103,9 +121,12 @@ class Engine:
         lost_packets: float = report.retransmitted_packets - report.duplicate_packets
         lost_packets += report.unrepaired_packets - flow.unrepaired_packets
         flow.unrepaired_packets = report.unrepaired_packets
-        if path.take(
-            report, now_s, lost_packets, now_s - flow.hungry_at_s < bottleneck.model.delay.round_s
-        ):
+        flow.delay_s = report.rtt_min_us * 1e-6
+        flow.delay_s -= flow.return_path.wait_s(
+            now_s, flow.delay_s, report.forward_min_us * 1e-6, path.return_s, path.jitter.peak_s
+        )
+        is_claimant: bool = now_s - flow.hungry_at_s < bottleneck.model.delay.round_s
+        if path.take(report, now_s, flow.delay_s, lost_packets, is_claimant):
             bottleneck.step(now_s, self.wall_offset_us * 1e-6, self._least_report_s)
             is_news = True
         divider = self._divider
@@ -217,7 +238,7 @@ class Engine:
             bottleneck = self._grouping.place(report.interface, now_s, is_near=is_near)
             path = self._add_path(report.peer, bottleneck, now_s)
         path.flows += 1
-        flow = self._flows[report.flow_id] = _Flow(path, Divergence(self._params))
+        flow = self._flows[report.flow_id] = _Flow(path, Divergence(self._params), ReturnPath())
         return flow
 
     def _drop_flow(self, flow_id: int) -> None:
@@ -266,7 +287,7 @@ class Engine:
         path, model = flow.path, flow.path.bottleneck.model
         if not (report.rtt_samples and flow.is_hungry) or not path.bottleneck.is_settled():
             return False
-        excess_s = report.rtt_min_us * 1e-6 - path.sample.delay_s - path.sample.offset_s
+        excess_s = flow.delay_s - path.sample.delay_s - path.route_s
         # The difference between two queues would pass for jitter in the sum of the flows.
         jitter_s = min(path.jitter.peak_s * path.sample.reordering, 4 * flow.divergence.wobble_s)
         allowed_s = 2 * model.verdict.target_queue_s + jitter_s + max(model.delay.queue_s, 0)

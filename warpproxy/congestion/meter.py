@@ -85,6 +85,8 @@ class Meter:
 
     def usual_limiter(self, now_s: float) -> Limiter:
         """What has held the path back for most of the last two seconds."""
+        if now_s - self._charged_s > _LIMIT_MEMORY_S:
+            return self.limiter
         limited_s = self._limited_until(now_s)
         return _LIMITERS[limited_s.index(max(limited_s))]
 

@@ -54,6 +54,8 @@ class Report(NamedTuple):
     decision: int = 0
     #: The portion of the uplink that the kernel has the flow in, while there are groups.
     portion_id: int = 0
+    #: The least of the peer's timestamp less our time of sending. It wraps, and 0 is none.
+    forward_min_us: int = 0
 
 
 class Introduction(NamedTuple):

@@ -84,6 +84,7 @@ cdef class Connection:
     cdef bint reordered, timed_out, recovering, reducing
     # What has happened since the algorithm last saw an ACK.
     cdef int64_t acked_now, lost_now, marked_now, rtt_ns, sample_delivered_before
+    cdef int64_t peer_stamp_ns
     cdef double sample_rate
     # What the algorithm sets. A rate of 0 is unpaced.
     cdef double window_packets, rate

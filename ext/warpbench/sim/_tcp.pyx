@@ -356,6 +356,8 @@ cdef class Connection:
         if is_old and self._paws and fails_paws(ack.stamp_ns, self._recent_stamp_ns):
             return 0
         self._recent_stamp_ns = max(self._recent_stamp_ns, ack.stamp_ns)
+        # The proxy blanks the timestamp beside SACK blocks.
+        self.peer_stamp_ns = 0 if ack.block_count or ack.duplicate != NONE else ack.stamp_ns
         self.rtt_ns = self._oldest_sample_ns = self.sample_delivered_before = NONE
         self.sample_rate = 0
         self._overtaken_now = self._original_acked_now = False

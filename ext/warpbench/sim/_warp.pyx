@@ -53,7 +53,7 @@ cdef extern from "bpf/law.h" nogil:
 
     void warp_on_open(warp_flow *, warp_socket *, warp_board *)
     void warp_on_wake(warp_flow *, warp_socket *, warp_board *)
-    void warp_on_rtt(warp_flow *, uint32_t rtt_us)
+    void warp_on_rtt(warp_flow *, uint32_t now_us, uint32_t rtt_us, uint32_t peer_stamp_ms)
     bint warp_on_ack(warp_flow *, warp_socket *, warp_board *)
     bint warp_is_stranger(warp_flow *, warp_board *)
     uint32_t warp_id_of(warp_flow *, warp_board *)
@@ -93,11 +93,13 @@ cdef class Warp(Algorithm):
     cdef warp_flow _flow
     cdef warp_socket _socket
     cdef tuple _ends
+    cdef uint32_t _stamp_offset_ms
 
     def __init__(self, Proxy proxy, uint32_t peer, uint32_t host=0):
         """The peer is that many addresses after 10.0.0.0, and the LAN host after 192.168.0.0."""
         self._ends = _PEERS + peer, _HOSTS + host
         self._proxy = proxy
+        self._stamp_offset_ms = (peer + 1) * 0x9E3779B1U
         self._board = proxy.board.shared
         self._socket.peer[1] = 0xFFFF0000ULL | <uint64_t>htonl(10 << 24 | peer) << 32
 
@@ -115,9 +117,15 @@ cdef class Warp(Algorithm):
         return 0
 
     cdef int ack(self, Connection connection, int64_t now_ns) except -1:
+        cdef uint32_t stamp_ms = connection.peer_stamp_ns // 1000000
         self._read(connection, now_ns)
         if connection.rtt_ns >= 0:
-            warp_on_rtt(&self._flow, connection.rtt_ns // 1000)
+            warp_on_rtt(
+                &self._flow,
+                self._socket.now_us,
+                connection.rtt_ns // 1000,
+                stamp_ms + self._stamp_offset_ms if stamp_ms else 0,
+            )
         if warp_on_ack(&self._flow, &self._socket, self._board):
             self._introduce()
             self._report(now_ns)

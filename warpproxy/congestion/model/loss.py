@@ -76,11 +76,12 @@ class LossModel:
                 max(self.background, 2 * params.assumed_background), sample.max_loss
             )
         # Chance moves both ratios, and further where losses come in runs. What drains have shown
-        # gets two standard errors, and what we only assume gets one.
+        # gets two standard errors, and what we only assume gets one. Slow senders always have few
+        # packets, and in a crowd of them no more than the tolerated loss may pass for chance.
         variance = self._run * (self.background + 3 * self.acquitted) / max(self._packets, 1)
         variance += self.acquitted / (self._calm_packets + params.background_losses)
         # A packet that was only overtaken counts as lost until its duplicate is reported.
-        doubt = sqrt(variance) + self._duplicated / 2
+        doubt = min(sqrt(variance), params.tolerated_loss) + self._duplicated / 2
         self.excess = max(self.ratio - self.background - doubt, 0)
         self.excess += params.mark_weight * self._marked
 

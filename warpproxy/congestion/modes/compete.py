@@ -1,13 +1,13 @@
 """Beside traffic that keeps the queue full, the delay says nothing: run CUBIC for each flow.
 
-Loss-based rivals overflow the buffer by a packet or two, and back off. A rival such as BBR
-overflows it in bursts and carries on, so giving way to those would never end. Beside it the window
+A rival such as BBR takes no heed of loss, so giving way to it would never end. Beside it the window
 is steered to the loss that we tolerate.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import cbrt, inf, sqrt
 
+from warpproxy.congestion.model.rivals import RivalModel
 from warpproxy.congestion.modes.mode import Mode
 from warpproxy.congestion.params import BACKOFF, CUBIC_C, INITIAL_PACKETS
 from warpproxy.congestion.reasons import Reason
@@ -25,8 +25,8 @@ class Compete(Mode):
     _losses: float = 0
     _lost_at_s: float = inf
     _backed_off_s: float = -inf
-    _burst_at_s: float = -inf
-    _heedless_at_s: float = -inf
+    _rivals: RivalModel = field(default_factory=RivalModel)
+    _queued_at_s: float = 0
     _mean_loss: float = 0
     _entered_s: float = 0
     _drain_every_s: float = 0
@@ -45,7 +45,9 @@ class Compete(Mode):
             self._drain_every_s, self._is_slow_start = 2 * model.params.drain_every_s, True
         self._drain_every_s = min(2 * self._drain_every_s, 8 * model.params.drain_every_s)
         self._last_rate = inf
-        self._entered_s, self._losses, self._lost_at_s = sample.now_s, 0, inf
+        self._entered_s = self._queued_at_s = sample.now_s
+        self._losses, self._lost_at_s = 0, inf
+        self._rivals.interrupt()
 
     def on_sample(self) -> Reason | None:
         model = self.model
@@ -53,13 +55,16 @@ class Compete(Mode):
         self._seen_at_s = sample.now_s
         if model.is_drain_due and self._may_be_alone():
             return Reason.SCHEDULED
+        if self._has_left():
+            return Reason.RETURNED
         flows = max(sample.hungry_flows, 1)
         rounds = min(sample.span_s / delay.round_s, 1)
         self._mean_loss += (model.loss.excess - self._mean_loss) * rounds / params.loss_rounds
         self._answer_losses(flows)
+        self._rivals.update(params, sample, delay, self._lost_at_s < inf)
         room = max(params.tolerated_loss - self._mean_loss, -params.max_loss)
-        if room < 0 or sample.now_s - self._heedless_at_s < params.memory_s / 4:
-            self._restart(self._packets * (1 + rounds * max(room, 3 * room / 2)))
+        if room < 0 or self._rivals.is_heedless:
+            self._restart(self._packets * (1 + rounds * max(room, 2 * room)))
         elif sample.is_fed and self._is_slow_start:
             self._restart(self._packets * params.growth**rounds)
         elif sample.is_fed:
@@ -79,6 +84,15 @@ class Compete(Mode):
             return False
         return has_grown or model.has_just_passed(self._drain_every_s)
 
+    def _has_left(self) -> bool:
+        """The queue has been empty for a lag, and we send far less than the link has had."""
+        model = self.model
+        sample, verdict, capacity = model.sample, model.verdict, model.capacity
+        if verdict.is_lossy or not sample.is_timed or verdict.queue_s > verdict.empty_s:
+            self._queued_at_s = sample.now_s
+        is_empty = sample.now_s - self._queued_at_s > model.delay.lag_s
+        return is_empty and capacity.rate < BACKOFF * capacity.best_rate
+
     def _rtt_s(self) -> float:
         return self.model.delay.rtt_s + self.model.sample.jitter_s
 
@@ -96,19 +110,12 @@ class Compete(Mode):
         self._lost_at_s = min(self._lost_at_s, sample.now_s)
         if sample.now_s - self._lost_at_s < round_s:
             return
-        # What was sent before we backed off belongs to the overflow that we answered.
-        is_new = self._lost_at_s - self._backed_off_s > 2 * round_s
-        is_burst = is_new and self._losses > max(
-            3 * params.tolerated_loss * self._packets, INITIAL_PACKETS / 2
-        )
-        has_recurred = sample.now_s - self._burst_at_s < 2 * params.loss_rounds * round_s
         # Whoever causes a flood, we take no part in it.
-        if is_burst and has_recurred and model.loss.excess < params.max_loss:
-            self._heedless_at_s = sample.now_s
-        elif self._lost_at_s - self._epoch_s > round_s:
+        holds = self._rivals.is_heedless and model.loss.excess < params.max_loss
+        if self._losses > max(3 * params.tolerated_loss * self._packets, INITIAL_PACKETS / 4):
+            self._rivals.on_burst(sample.now_s)
+        if not holds and self._lost_at_s - self._backed_off_s > round_s:
             self._back_off(self._packets)
-        if is_burst:
-            self._burst_at_s = sample.now_s
         self._losses, self._lost_at_s = 0, inf
 
     def _back_off(self, peak_packets: float) -> None:
@@ -116,6 +123,7 @@ class Compete(Mode):
         aim = (1 + BACKOFF) / 2 if peak_packets < self._peak_packets else 1
         self._restart(BACKOFF * peak_packets)
         self._peak_packets, self._backed_off_s = aim * peak_packets, self._epoch_s
+        self._mean_loss = 0
 
     def _restart(self, packets: float) -> None:
         self._packets = self._peak_packets = self._reno_packets = packets

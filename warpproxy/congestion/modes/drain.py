@@ -85,7 +85,8 @@ class Drain(Mode):
 
     def _empty(self) -> None:
         model = self.model
-        sample = model.sample
+        sample, spare = model.sample, 1 - model.params.drain_gain
+        queue_s, empty_s = model.verdict.queue_s, model.verdict.empty_s
         if sample.sent_at_s < self._step_began_s:
             # Startup's queue was still growing, and jitter hides some of it.
             unseen_s = (
@@ -93,8 +94,11 @@ class Drain(Mode):
                 if self._reason is Reason.FLAT and model.verdict.is_jittery
                 else 0
             )
-            self._queue_s = max(self._queue_s, model.verdict.queue_s + unseen_s)
-        if (sample.now_s - self._step_began_s) * (1 - model.params.drain_gain) >= self._queue_s:
+            self._queue_s = max(self._queue_s, queue_s + unseen_s)
+        elif sample.is_timed and max(queue_s, sample.delay_s - model.delay.base_s) < empty_s:
+            # It went sooner than it could have drained: it was a stall of the link's.
+            self._queue_s = min(self._queue_s, (sample.sent_at_s - self._step_began_s) * spare)
+        if (sample.now_s - self._step_began_s) * spare >= self._queue_s:
             self._begin(_Step.HOLD)
 
     def _hold(self) -> Reason | None:
@@ -163,7 +167,7 @@ class Drain(Mode):
         return Reason.EMPTIED if is_empty else Reason.LIFTED
 
     def _doubt_base(self) -> None:
-        """A rival's queue can pass for jitter at first. The base is no higher than jitter explains."""
+        """A rival's queue can pass for jitter at first, and so get into the base."""
         params, sample, delay = self.model.params, self.model.sample, self.model.delay
         lift_s = params.room_jitters * min(sample.peak_jitter_s, 2 * sample.jitter_s)
         if (excess_s := delay.base_s - delay.lowest_s - lift_s) > 0:

@@ -41,7 +41,8 @@ class Ride(Mode):
         rate = max(cushion.mean_rate, model.capacity.rate)
         window_bytes = rate * delay.base_rtt_s + cushion.mean_rate * queue_s
         window_bytes = self._fit_buffer(window_bytes)
-        self.rate = 2 * rate
+        # A policer has no queue that would let the window lead.
+        self.rate = rate * (1 + (model.verdict.headroom if model.verdict.is_shallow else 1))
         self.flight_s = window_bytes / self.rate - sample.offset_s
         return None
 
@@ -51,7 +52,8 @@ class Ride(Mode):
         sample, loss = model.sample, model.loss
         window_bytes = min(wanted_bytes, self._most_bytes)
         allowed_bytes = (model.params.tolerated_loss + loss.background) * sample.delivered_bytes
-        change = (allowed_bytes - loss.lost_bytes) / max(window_bytes, sample.segment_bytes)
+        # An outage's losses count here: a smaller window would have waited in the buffer.
+        change = (allowed_bytes - sample.lost_bytes) / max(window_bytes, sample.segment_bytes)
         if change < 0 and model.verdict.is_lossy:
             self._most_bytes = window_bytes
         pipe_bytes = model.cushion.mean_rate * model.delay.base_rtt_s

@@ -1,6 +1,7 @@
 """Finds a first capacity: send well above the best delivery, until that stops growing.
 
 Neither delay nor loss ends the search by itself, since nothing is known yet of the link's own.
+Together they do.
 """
 
 from dataclasses import dataclass
@@ -45,13 +46,14 @@ class Startup(Mode):
         initial_rate = INITIAL_PACKETS * sample.segment_bytes / round_s
         initial_rate *= max(sample.hungry_flows / STARTUP_GAIN, 1)
         self.rate = (2 if is_strained else STARTUP_GAIN) * max(self._best_rate, initial_rate)
-        if overflows:
+        if overflows or (delay.is_sure and is_bulk and verdict.is_congested):
             self.rate = params.growth * max(self._best_rate, sample.segment_bytes)
             flight_s = round_s + sample.peak_jitter_s
-        # A window of twice the pipe is enough to find out what a queue means.
+        # A window of twice the pipe doubles delivery, and bounds what the last round can lose.
         is_queued = verdict.queue_s > sample.peak_jitter_s + delay.base_rtt_s / 8
-        window_rate = min(self.rate, 2 * initial_rate) if is_queued else self.rate
-        self.flight_s = flight_s * max(window_rate, 2 * self._best_rate) / self.rate
+        window_rate = min(self.rate, (2 if is_queued else STARTUP_GAIN) * initial_rate)
+        window_rate = max(window_rate, 2 * self._best_rate)
+        self.flight_s = flight_s * window_rate / self.rate
         self.flight_s -= sample.offset_s
         return None
 

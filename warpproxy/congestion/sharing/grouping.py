@@ -99,6 +99,7 @@ class Grouping:
         main.model.capacity.restore(main.model.capacity.rate + other.capacity.rate)
         for path in paths:
             shift_s = other.delay.base_s - main.model.delay.base_s
+            path.route_s += shift_s
             path.sample.offset_s += shift_s
             path.sample.delay_s -= shift_s
             self._move(path, main)

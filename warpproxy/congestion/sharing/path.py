@@ -31,8 +31,11 @@ class Path:
     hungry_flows: int = 0
     max_rate: float = inf
     max_loss: float = 0
-    #: Its newest delay, and how much longer the path is than its bottleneck's delays say.
     sample: Sample = field(default_factory=Sample)
+    #: The sample's offset: how much longer the route is than the bottleneck's delays say, and how
+    #: long a queue the ACKs meet on the way back.
+    route_s: float = 0
+    return_s: float = 0
     #: Delivery in the last round, and the most that the path has been seen to carry.
     rate: float = 0
     proven_rate: float = 0
@@ -40,6 +43,7 @@ class Path:
     is_apart: bool = False
     _counted_hungry: int = 0
     _counted_claimants: int = 0
+    _delay_s: float = inf
     _lowest_s: float = inf
     _highest_s: float = 0
     _last_s: float = 0
@@ -47,7 +51,9 @@ class Path:
     _lost_packets: float = 0
     _reordered_at_s: float = -inf
 
-    def take(self, report: Report, now_s: float, lost_packets: float, is_claimant: bool) -> bool:
+    def take(
+        self, report: Report, now_s: float, delay_s: float, lost_packets: float, is_claimant: bool
+    ) -> bool:
         """Pass a report on to the bottleneck. True if it closed a sample of the path's."""
         bottleneck, sample = self.bottleneck, self.sample
         segment_bytes: float = max(report.segment_bytes, 1)
@@ -70,6 +76,7 @@ class Path:
         if report.rtt_samples:
             self._last_s = (report.rtt_last_us or report.rtt_mean_us) * 1e-6
             self._lowest_s = min(self._lowest_s, report.rtt_min_us * 1e-6)
+            self._delay_s = min(self._delay_s, delay_s)
             self._highest_s = max(self._highest_s, report.rtt_max_us * 1e-6)
         elif not (self._last_s and self._delivered_bytes):
             return False
@@ -95,16 +102,19 @@ class Path:
         kept: float = exp(-2 * span_s / round_s)
         self.rate = self.rate * kept + self._delivered_bytes / span_s * (1 - kept)
         self.proven_rate = max(self.proven_rate, self.rate)
+        # Only a wait that lasts is a queue. The window has other room for jitter.
+        rise_s: float = self._lowest_s - self._delay_s - self.return_s
+        self.return_s += min(rise_s, rise_s * span_s / round_s)
         weight: float = self._delivered_bytes * (is_timed and not is_lone) + 1
         if is_shared and model.delay.lag_s and is_timed:
             weight *= self._compare(0 if is_lone else span_s, round_s)
         sample.now_s, sample.sent_at_s = now_s, now_s - self._last_s
-        sample.delay_s = self._lowest_s - sample.offset_s
+        sample.delay_s, sample.offset_s = self._delay_s - self.route_s, self.route_s + self.return_s
         sample.jitter_s, sample.peak_jitter_s = jitter.usual_s, jitter.peak_s
         sample.reordering = now_s - self._reordered_at_s < params.jitter_memory_s
         sample.max_loss, sample.is_timed = self.max_loss, is_timed
         bottleneck.sampler.time(sample, weight)
-        self._lowest_s, self._highest_s = inf, 0
+        self._delay_s, self._lowest_s, self._highest_s = inf, inf, 0
         self._delivered_bytes = self._lost_packets = 0
 
     def _measure_jitter(self, now_s: float, span_s: float) -> None:
@@ -124,6 +134,7 @@ class Path:
         base_s: float = delay.base_s + self.sample.offset_s if delay.lag_s else self._last_s
         self._last_s = max(self._last_s - drained_s, min(base_s, self._last_s))
         self._lowest_s = max(self._last_s, base_s)
+        self._delay_s = self._lowest_s - self.return_s
         self.jitter.skip()
 
     def _compare(self, span_s: float, round_s: float) -> float:
@@ -131,14 +142,12 @@ class Path:
         sample, model = self.sample, self.bottleneck.model
         delay, target_s = model.delay, model.verdict.target_queue_s
         if not sample.now_s:
-            sample.offset_s = self._lowest_s - delay.base_s
+            self.route_s = self._delay_s - delay.base_s
         # No delay lies below the base, except by jitter. So each drain corrects a late arrival.
-        sample.offset_s = min(
-            sample.offset_s, self._lowest_s - delay.base_s + self.jitter.usual_s / 2
-        )
+        self.route_s = min(self.route_s, self._delay_s - delay.base_s + self.jitter.usual_s / 2)
         if not self.bottleneck.is_settled():
             return 1
-        excess_s: float = self._lowest_s - sample.offset_s - model.sample.delay_s
+        excess_s: float = self._delay_s - self.route_s - model.sample.delay_s
         allowed_s: float = 2 * target_s + self.jitter.usual_s + max(delay.queue_s, 0)
         packets: float = self._delivered_bytes / sample.segment_bytes
         self.is_apart = self.divergence.has_own_queue(excess_s, span_s, allowed_s, round_s) or (
@@ -155,6 +164,7 @@ class Path:
         self.rate = parent.rate / parent.hungry_flows
         self.sample.now_s, self.sample.offset_s = parent.sample.now_s, parent.sample.offset_s
         self.sample.segment_bytes = parent.sample.segment_bytes
+        self.route_s, self.return_s = parent.route_s, parent.return_s
 
     def move_to(self, bottleneck: Bottleneck) -> None:
         self._claim(0, 0)

@@ -1,0 +1,43 @@
+"""Do the other senders back off when they lose packets?
+
+A burst of losses meets every flow. If they are loss-based, the queue falls within a few rounds.
+"""
+
+from dataclasses import dataclass
+from math import inf
+
+from warpproxy.congestion.model.delay import DelayModel
+from warpproxy.congestion.model.sampler import Sample
+from warpproxy.congestion.params import BACKOFF, Params
+
+
+@dataclass(slots=True, eq=False)
+class RivalModel:
+    is_heedless: bool = False
+    #: The burst whose effect is awaited, and the queue that overflowed.
+    _burst_at_s: float = inf
+    _full_queue_s: float = 0
+    _was_unheeded: bool = False
+    _heedless_at_s: float = -inf
+
+    def on_burst(self, now_s: float) -> None:
+        self._burst_at_s = min(self._burst_at_s, now_s)
+
+    def interrupt(self) -> None:
+        """We drained meanwhile, so a fall would prove nothing."""
+        self._burst_at_s = inf
+
+    def update(self, params: Params, sample: Sample, delay: DelayModel, is_losing: bool) -> None:
+        # Half of what a back-off by all would take out.
+        fall_s = (delay.base_rtt_s + self._full_queue_s) * (1 - BACKOFF) / 2
+        heeded_s = max(self._full_queue_s - fall_s, self._full_queue_s / 2)
+        if self._burst_at_s == inf:
+            self._full_queue_s = max(self._full_queue_s * is_losing, delay.queue_s)
+        elif sample.is_timed and sample.delay_s - delay.base_s < heeded_s:
+            self._burst_at_s, self._was_unheeded = inf, False
+        elif sample.now_s - self._burst_at_s > params.patience_lags * delay.round_s:
+            # Our own slow start can keep the queue full through one.
+            if self._was_unheeded:
+                self._heedless_at_s = sample.now_s
+            self._burst_at_s, self._was_unheeded = inf, True
+        self.is_heedless = sample.now_s - self._heedless_at_s < params.memory_s / 4

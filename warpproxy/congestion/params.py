@@ -65,7 +65,7 @@ class Params:
     least_fading: float = 0.01
     #: Seconds of queue for each unit of mean depth, and of the time for which the link ran dry.
     fading_cushion_s: float = 8
-    dry_cushion_s: float = 2
+    dry_cushion_s: float = 1.5
     #: Beyond this, more queue buys less throughput than it costs in delay. From half of it we ride.
     most_cushion_s: float = 0.08
     #: Radio links have at least this jitter. A link with less is shared, and not fading.

@@ -12,7 +12,6 @@ import cython
 
 from warpproxy.congestion.model.delay import DelayModel
 from warpproxy.congestion.model.sampler import Sample
-from warpproxy.congestion.model.verdict import Judge
 from warpproxy.congestion.params import Params
 
 
@@ -41,7 +40,7 @@ class CapacityModel:
         delay: DelayModel,
         ordered_rate: float,
         background: float,
-        verdict: Judge,
+        is_full: bool,
     ) -> None:
         params = self.params
         rise_s, self._level_s = delay.level_s - self._level_s, delay.level_s
@@ -68,12 +67,12 @@ class CapacityModel:
         last_rate, self._last_rate = self._last_rate, self._bytes / self._seconds
         delivery_rate: float = ((last_rate or self._last_rate) + self._last_rate) / 2
         delivery_rate = max(delivery_rate / max(1 - background, 1 / 2), sample.segment_bytes)
-        if not (delay.is_sure or verdict.is_shallow):
+        if not delay.is_sure:
             # What we were free to send and did not is no fault of the link's.
             used = min(self._sent_bytes / self._ordered_bytes, 1) if self._sent_bytes else 1
             most_rate = delivery_rate * (params.growth if sample.hungry_flows else 1)
             delivery_rate = min(delivery_rate / used, max(most_rate, self.rate))
-            if not verdict.is_full:
+            if not is_full:
                 delivery_rate = max(delivery_rate, self.rate)
         if (
             sample.is_fed

@@ -49,7 +49,7 @@ class Estimates:
         verdict.update(sample, delay, loss.excess, capacity.rate, cushion.size_s)
         background = min(loss.ratio, loss.background)
         free_rate = max(min(ordered_rate, window_bytes / delay.rtt_s), sample.segment_bytes)
-        capacity.update(sample, delay, free_rate, background, verdict)
+        capacity.update(sample, delay, free_rate, background, verdict.is_full)
         self._wall_s = sample.now_s + wall_offset_s
         self.is_drain_due = self._is_drain_due(self._wall_s)
 
@@ -73,6 +73,7 @@ class Estimates:
         room_s = jitter_s + params.shortest_sample_s + 2 * verdict.target_queue_s
         # Linux sends a near peer bursts of up to 64 KB at any pace. Only the window can fit
         # them to a small buffer, and the jitter that they cause is no reason to widen it.
-        lasting_s = max(jitter_s - params.rough_s, 0)
+        is_near = delay.base_rtt_s < 2 * params.shortest_sample_s
+        lasting_s = 0 if is_near else max(jitter_s - params.rough_s, 0)
         room_s = lasting_s + verdict.headroom * (room_s - lasting_s)
         return delay.base_s + params.congested_of_base * delay.base_rtt_s + room_s

@@ -14,6 +14,8 @@ TICK_S = 0.001
 #: Two crystals differ by no more than this.
 MOST_DRIFT = 1e-4
 _WRAP_S = 2**32 * 1e-6
+_MEMORY_REPORTS = 32
+_MOSTLY = 0.9
 
 
 @cython.cclass
@@ -24,6 +26,7 @@ class ReturnPath:
     _base_s: float = inf
     _lowest_rtt_s: float = inf
     _updated_s: float = 0
+    _stamped_ratio: float = 1
 
     def wait_s(
         self, now_s: float, rtt_s: float, forward_s: float, usual_s: float, jitter_s: float
@@ -34,7 +37,8 @@ class ReturnPath:
         if self._lowest_rtt_s == inf:
             self._lowest_rtt_s = rtt_s - usual_s
         self._lowest_rtt_s = min(self._lowest_rtt_s, rtt_s)
-        most_s: float = rtt_s - self._lowest_rtt_s + jitter_s
+        most_s: float = rtt_s - self._lowest_rtt_s
+        self._stamped_ratio += ((forward_s != 0) - self._stamped_ratio) / _MEMORY_REPORTS
         if not forward_s:
             return min(usual_s, most_s)
         if self._base_s == inf:
@@ -46,5 +50,9 @@ class ReturnPath:
         self._updated_s = now_s
         wait_s: float = (rtt_s - forward_s - self._base_s + _WRAP_S / 2) % _WRAP_S - _WRAP_S / 2
         self._base_s += min(wait_s, 0)
-        self.is_trusted = wait_s < most_s + jitter_s + 4 * TICK_S
+        self.is_trusted = wait_s < most_s + 2 * jitter_s + 4 * TICK_S
+        # ACKs with SACK blocks have no timestamp. Where those are many, delays with and without
+        # the way back's jitter would not compare, so only its queue is taken out.
+        if self._stamped_ratio < _MOSTLY:
+            wait_s = min(wait_s, usual_s + 2 * TICK_S)
         return max(wait_s - TICK_S, 0) * self.is_trusted

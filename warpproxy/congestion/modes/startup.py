@@ -50,9 +50,11 @@ class Startup(Mode):
             self.rate = params.growth * max(self._best_rate, sample.segment_bytes)
             flight_s = round_s + sample.peak_jitter_s
         # A window of twice the pipe doubles delivery, and bounds what the last round can lose.
+        # Jitter holds a window up, so it calls for more.
         is_queued = verdict.queue_s > sample.peak_jitter_s + delay.base_rtt_s / 8
         window_rate = min(self.rate, (2 if is_queued else STARTUP_GAIN) * initial_rate)
-        window_rate = max(window_rate, 2 * self._best_rate)
+        extra = 0 if is_queued else params.beyond_jitters * sample.peak_jitter_s / delay.base_rtt_s
+        window_rate = max(window_rate, min(2 + extra, STARTUP_GAIN) * self._best_rate)
         self.flight_s = flight_s * window_rate / self.rate
         self.flight_s -= sample.offset_s
         return None

@@ -410,9 +410,9 @@ WARP_INLINE int warp_on_ack(struct warp_flow *flow, struct warp_socket *socket,
 	if (!path)
 		return !flow->id || span_us >= WARP_URGENT_REPORT_US;
 	/* The others must make room for a flow that woke hungry. And the last ACK of a burst ends
-	 * its span, since no later one may come. */
+	 * its span, since no later one may come. A slow pace makes no bursts in that sense. */
 	return span_us >= report_every_us || (flow->woke && flow->was_hungry) ||
-	       (!socket->in_flight_packets &&
+	       (!socket->in_flight_packets && !flow->was_hungry &&
 		flow->seen_delivered_bytes - flow->reported.delivered_bytes > 2 * socket->segment_bytes);
 }
 

@@ -39,13 +39,16 @@ PATH_LIFETIME_S = 300
 # A flow that reports again after being forgotten is simply taken for a new one.
 FLOW_LIFETIME_S = 60
 # Above this the flows are asked to report less often, which bounds our share of a core.
-MOST_REPORTS_PER_S = 6500
+MOST_REPORTS_PER_S = 4000
+MOST_REPORT_EVERY_S = 2.5
 REVIEW_EVERY_S = 0.25
 # A multiple of every interval between drains, and small enough for a report's field.
 WALL_CYCLE_US = 2**11 * 1_000_000
 
 _HUNGRY, _CLOSED, _NEAR = int(ReportFlag.HUNGRY), int(ReportFlag.CLOSED), int(ReportFlag.NEAR)
 _RECEIVER_LIMITED = int(ReportFlag.RECEIVER_LIMITED)
+# Looking a member up in its enum costs as much as the rest of a small step.
+_LOCAL, _CONGESTION = Reason.NEAR, Limiter.CONGESTION
 
 
 @cython.cclass
@@ -328,7 +331,7 @@ class Engine:
         ):
             meter.set_limiter(now_s, Limiter.OPERATOR)
         else:
-            meter.set_limiter(now_s, Limiter.CONGESTION)
+            meter.set_limiter(now_s, _CONGESTION)
         resent = report.retransmitted_packets
         lost_bytes = (resent - report.duplicate_packets) * report.segment_bytes
         is_due = meter.count(
@@ -346,7 +349,7 @@ class Engine:
             return
         allocator = bottleneck.allocator
         allocator.divide(bottleneck.rate)
-        is_local = bottleneck.reason is Reason.NEAR
+        is_local = bottleneck.reason is _LOCAL
         interval_s = (
             self._params.longest_sample_s if is_local else bottleneck.model.delay.interval_s
         )
@@ -366,7 +369,7 @@ class Engine:
     def _review(self, now_s: float) -> None:
         load = self._reports / (now_s - self._reviewed_s) / MOST_REPORTS_PER_S
         least_s = max(self._least_report_s, self._params.shortest_sample_s) * min(load, 4)
-        self._least_report_s = min(least_s, self._params.drain_every_s)
+        self._least_report_s = min(least_s, MOST_REPORT_EVERY_S)
         self._reviewed_s, self._reports = now_s, 0
         # A flow whose peer has gone silent must not keep its share.
         silent_s = now_s - self._params.drain_every_s - 2 * self._least_report_s

@@ -153,6 +153,10 @@ class Engine:
         if now_s - self._reviewed_s > REVIEW_EVERY_S:
             self._review(now_s)
 
+    def least_report_s(self) -> float:
+        """How seldom the flows are asked to report, so that there are not too many reports."""
+        return self._least_report_s
+
     def set_limits(self, limits: Limits) -> None:
         """For new paths. Give each of the others to `apply_limits`."""
         self._limits = limits

@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 
 # While reports pour in they are taken in batches, which spares the kernel a wake-up for each.
 BATCH_EVERY_S = 0.002
+LONGEST_BATCH_S = 0.02
+BATCHES_PER_REPORT = 16
 BUSY_REPORTS = 4
 # The lock is held for no more than these, about 2 ms.
 BATCH_REPORTS = 128
@@ -212,11 +214,14 @@ class CongestionControl:
             if len(reports) == BATCH_REPORTS:
                 return
             board.mark_read()
-            board.ask_for_wakeups(len(reports) < BUSY_REPORTS)
-            if len(reports) < BUSY_REPORTS:
-                poller.poll(IDLE_WAIT_MS)
+            # Each wake-up finds the caches cold, and flows that report seldom are in no hurry.
+            rest_s = min(self._engine.least_report_s() / BATCHES_PER_REPORT, LONGEST_BATCH_S)
+            is_busy = len(reports) >= (1 if rest_s > BATCH_EVERY_S else BUSY_REPORTS)
+            board.ask_for_wakeups(not is_busy)
+            if is_busy:
+                time.sleep(max(rest_s, BATCH_EVERY_S))
             else:
-                time.sleep(BATCH_EVERY_S)
+                poller.poll(IDLE_WAIT_MS)
 
         return step
 

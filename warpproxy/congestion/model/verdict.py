@@ -111,13 +111,11 @@ class Judge:
         params = self.params
         limit_s: float = params.congested_of_base * delay.base_rtt_s
         limit_s = max(limit_s, params.shortest_sample_s / 2)
-        # The level is of the lowest delays, so the mean queue is deeper, by about one error.
-        mean_queue_s: float = self.queue_s + min(delay.error_s, self.queue_s)
-        self.is_congested = mean_queue_s > limit_s
+        self.is_congested = self.queue_s > limit_s
         bursts_s: float = params.shortest_sample_s + params.target_packets * packet_s
         self.is_jittery = self.forced is not Verdict.CONGESTION and (
             sample.jitter_s > params.jittery_of_base * delay.base_rtt_s + bursts_s
         )
         # The queue is known to within the level's error, and moves on during an interval.
-        distance: float = abs(mean_queue_s - limit_s) / (delay.error_s + delay.interval_s / 2)
+        distance: float = abs(self.queue_s - limit_s) / (delay.error_s + delay.interval_s / 2)
         self.confidence = 1 - exp(-distance) / 2

@@ -136,7 +136,7 @@ class Drain(Mode):
     def _judge_level(self, level_s: float) -> Reason | None:
         model = self.model
         params, delay, capacity, verdict = model.params, model.delay, model.capacity, model.verdict
-        if self._reason is not Reason.FLAT and self._has_given_way():
+        if self._reason is not Reason.FLAT:
             self._doubt_base()
         is_empty = level_s - delay.base_s < verdict.empty_s + delay.error_s
         # So far the base is a minimum, perhaps a freak, and little of the jitter has shown. Too

@@ -12,7 +12,7 @@ from support import require_programs, require_root, wait_until
 from warpbench import proxy_process
 from warpbench.links.link import INTERVAL_S
 from warpbench.linkspec import MTU_BYTES, LinkSpec
-from warpbench.testbed import SERVER_ADDRESS, SITE_ADDRESS, Testbed
+from warpbench.testbed import CLIENT_ADDRESS, SERVER_ADDRESS, SITE_ADDRESS, Testbed
 from warpbench.traffic import Route, Traffic
 
 REORDER = {"rate": 20, "jitter": 8, "reorder": 1}
@@ -126,3 +126,12 @@ def test_without_privileges_it_falls_back_visibly_and_still_gives_verdicts(
     assert "falling back" in running.proxy.log
     assert "warpproxy_congestion_fallback 1" in running.proxy.get("/metrics")[1]
     assert share_of(running.watch(5), "jitter", "both") > 0.5
+
+
+def test_a_queue_on_the_way_back_is_not_taken_for_ours(upload):
+    run = upload({"rate": 20, "buf": 200})
+    wait_until(run.paths, 30)
+    run.traffic.receive(run.testbed.client, 81)
+    run.traffic.upload(Route(run.testbed.server, CLIENT_ADDRESS, 81, "cubic"))
+    wait_until(lambda: run.paths()[0]["base_rtt_us"] > 100_000, 30)
+    assert share_of(run.watch(3), "congestion", "both") < 0.3

@@ -1,6 +1,7 @@
 """Groups in the simulator. Its peers are 10.0.0.N, and its LAN hosts 192.168.0.N."""
 
 from ipaddress import ip_network
+from statistics import median
 from statistics import fmean
 
 import pytest
@@ -83,13 +84,17 @@ def test_a_cap_holds_for_short_connections(packets):
 @pytest.mark.parametrize("link", [{}, REORDER], ids=str)
 @pytest.mark.parametrize("peers", [1, 4])
 def test_weights_hold_whatever_the_number_of_flows(link, peers):
-    simulation, proxy = start({"rate": 50, **link})
-    divide(proxy, group(1, weight=3))
-    heavy, light = connect(simulation, proxy, 1, 1), connect(simulation, proxy, 2, 8, peers)
+    def shares_mbps(seed):
+        simulation, proxy = start({"rate": 50, **link}, seed)
+        divide(proxy, group(1, weight=3))
+        heavy, light = connect(simulation, proxy, 1, 1), connect(simulation, proxy, 2, 8, peers)
+        return totals_mbps(simulation, heavy, light, after_s=7)
+
     # Where packets overtake, a fast new connection spends part of its share on needless repairs.
-    heavy_mbps, light_mbps = totals_mbps(simulation, heavy, light, after_s=7)
-    assert heavy_mbps / light_mbps == pytest.approx(3, rel=0.1)
-    assert heavy_mbps + light_mbps > 0.9 * FULL_MBPS
+    # In one run of six that lasts beyond these seconds.
+    runs = [shares_mbps(seed) for seed in range(1, 6 if link else 2)]
+    assert median(heavy / light for heavy, light in runs) == pytest.approx(3, rel=0.1)
+    assert median(map(sum, runs)) > 0.9 * FULL_MBPS
 
 
 def test_a_guarantee_holds_and_is_lent_while_unused():

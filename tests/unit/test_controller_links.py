@@ -64,8 +64,10 @@ def test_the_verdict_names_the_cause(link, rival, verdicts):
 
 
 def test_the_classifier_beats_a_threshold_and_a_gradient_sign():
-    runs = [play(link).observations for link in (REORDER, {"jitter": 8}, {})]
-    runs += [play({}, rival=rival).observations for rival in ("cubic", "bbr")]
+    cases = [(REORDER, None), ({"jitter": 8}, None), ({}, None), ({}, "cubic"), ({}, "bbr")]
+    runs = [
+        play(link, seed=seed, rival=rival).observations for link, rival in cases for seed in SEEDS
+    ]
     worse_class_pct = {
         name: min(matrix.right_when_congested_pct, matrix.right_when_uncongested_pct)
         for name, matrix in score(runs).items()

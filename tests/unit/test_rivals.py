@@ -1,0 +1,54 @@
+"""Sharing a link with senders that are not ours, in the simulator and against known queues."""
+
+from statistics import median
+
+import pytest
+
+from support.simulator import play
+from warpproxy.congestion.model.delay import DelayModel
+from warpproxy.congestion.model.rivals import RivalModel
+from warpproxy.congestion.model.sampler import Sample
+from warpproxy.congestion.params import Params
+
+RTT_S = FULL_S = 0.04
+
+
+def is_heedless_after(queues_after_bursts_s):
+    params, rivals, now_s = Params(), RivalModel(), 100.0
+    delay = DelayModel(params, base_s=RTT_S, base_rtt_s=RTT_S, round_s=RTT_S + FULL_S)
+    for after_s in queues_after_bursts_s:
+        for step, delay.queue_s in enumerate([FULL_S] * 20 + [after_s] * 30):
+            now_s += 0.01
+            if step == 10:
+                rivals.on_burst(now_s)
+            sample = Sample(now_s=now_s, delay_s=RTT_S + delay.queue_s, is_timed=True)
+            rivals.update(params, sample, delay, is_losing=False)
+    return rivals.is_heedless
+
+
+@pytest.mark.parametrize(
+    ("queues_s", "expected"),
+    [
+        ([0.036, 0.036], True),
+        ([0.036], False),
+        ([0.016, 0.016], False),
+        ([0.036, 0.016, 0.036], False),
+    ],
+)
+def test_rivals_are_heedless_when_two_bursts_running_leave_the_queue_full(queues_s, expected):
+    assert is_heedless_after(queues_s) is expected
+
+
+@pytest.mark.parametrize(
+    ("rival", "count", "least", "most"),
+    [("cubic", 1, 0.3, 0.7), ("bbr", 1, 0.25, 0.65), ("cubic", 8, 0.05, 0.25)],
+)
+def test_we_neither_starve_nor_are_starved(rival, count, least, most):
+    runs = (play({}, seed=seed, rival=rival, rivals=count, duration_s=20) for seed in (1, 2, 3))
+    assert least < median(run.figures.share for run in runs) < most
+
+
+def test_a_queue_on_the_way_back_is_not_ours():
+    figures = play({"buf": 100}, against="cubic", duration_s=15).figures
+    assert figures.goodput_mbps > 80
+    assert figures.queue_p95_ms < 30

@@ -86,7 +86,7 @@ figures:
 		--optional busybox-static cpio iperf3 libgtp6 libosmoctrl0 libosmovty9 libsodium23 \
 		ngtcp2-client ngtcp2-server qemu-system-x86 wireguard-go wireguard-tools \
 		--unpack osmo-ggsn --unpack-whole haproxy nginx libnginx-mod-stream
-	.venv/bin/warpbench figures $(FIGURES) --measure $(ARGS)
+	scripts/awake .venv/bin/warpbench figures $(FIGURES) --measure $(ARGS)
 
 # dist/: the sdist, manylinux wheels for each Python, and a .deb. uv fetches the Pythons.
 release:

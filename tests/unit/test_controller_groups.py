@@ -1,8 +1,7 @@
 """Groups in the simulator. Its peers are 10.0.0.N, and its LAN hosts 192.168.0.N."""
 
 from ipaddress import ip_network
-from statistics import median
-from statistics import fmean
+from statistics import fmean, median
 
 import pytest
 

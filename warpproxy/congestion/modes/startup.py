@@ -20,9 +20,12 @@ class Startup(Mode):
     _round_ends_s: float = 0
     _flat_rounds: float = 0
     _was_strained: bool = False
+    _lost_bytes: float = 0
+    _delivered_bytes: float = 0
 
     def enter(self, reason: Reason) -> None:
         self._best_rate = self._grown_rate = self._flat_rounds = 0
+        self._lost_bytes = self._delivered_bytes = 0
 
     def on_sample(self) -> Reason | None:
         model = self.model
@@ -40,7 +43,8 @@ class Startup(Mode):
         is_strained = is_strained and (sample.is_fed or is_bulk)
         self._count_flat_rounds(max(flight_s, params.longest_sample_s), is_strained)
         # Growth against a buffer that overflows is taken from whoever backs off.
-        if self._flat_rounds >= params.flat_rounds or (overflows and delay.is_sure and is_bulk):
+        is_flooding = (overflows and delay.is_sure and is_bulk) or self._has_lost_most()
+        if self._flat_rounds >= params.flat_rounds or is_flooding:
             capacity.restore(self._plateau_rate(round_s))
             return Reason.FLAT
         initial_rate = INITIAL_PACKETS * sample.segment_bytes / round_s
@@ -58,6 +62,14 @@ class Startup(Mode):
         self.flight_s = flight_s * window_rate / self.rate
         self.flight_s -= sample.offset_s
         return None
+
+    def _has_lost_most(self) -> bool:
+        """An outage's losses are excused, but on a link of outages the search must still end."""
+        sample = self.model.sample
+        self._lost_bytes += sample.lost_bytes
+        self._delivered_bytes += sample.delivered_bytes
+        few_bytes = INITIAL_PACKETS**2 * sample.segment_bytes * max(sample.hungry_flows, 1)
+        return self._lost_bytes > max(self._delivered_bytes, few_bytes)
 
     def _count_flat_rounds(self, round_s: float, is_strained: bool) -> None:
         sample, capacity = self.model.sample, self.model.capacity

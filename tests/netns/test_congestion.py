@@ -75,7 +75,9 @@ def share_of(seen, *verdicts):
 
 
 def test_reordering_is_jitter_for_most_of_a_run_and_the_link_is_used(upload):
-    running = upload(REORDER, "--congestion=warp")
+    # At this rate our own queue is near a quarter of 40 ms, so the path is a longer one.
+    running = upload({**REORDER, "rtt": 80, "buf": 80, "jitter": 12}, "--congestion=warp")
+    running.watch(1)
     seen = running.watch(7)
     # A busy machine stalls the emulator, and the queue that this leaves is a true one.
     assert share_of(seen, "jitter", "both") > 0.8, Counter(seen)

@@ -1,7 +1,7 @@
 """Finds a first capacity: send well above the best delivery, until that stops growing.
 
 Neither delay nor loss ends the search by itself, since nothing is known yet of the link's own.
-Together they do.
+Together they do, and so does losing more than was delivered.
 """
 
 from dataclasses import dataclass

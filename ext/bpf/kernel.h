@@ -78,6 +78,11 @@ struct tcp_options_received {
 	u16 saw_tstamp : 1;
 };
 
+struct tcp_rack {
+	u64 mstamp;
+	u32 rtt_us;
+};
+
 struct tcp_sock {
 	u64 tcp_mstamp;
 	u64 bytes_sent;
@@ -97,9 +102,11 @@ struct tcp_sock {
 	u32 retrans_out;
 	u32 lost;
 	u32 dsack_dups;
+	u32 delivered;
 	u32 delivered_ce;
 	u32 total_retrans;
 	u32 reord_seen;
+	struct tcp_rack rack;
 	struct minmax rtt_min;
 	struct tcp_options_received rx_opt;
 };

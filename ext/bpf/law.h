@@ -28,6 +28,8 @@
 #define WARP_URGENT_REPORT_US 2000
 /* A span is called reordered when one in this many of its packets was. */
 #define WARP_REORDERED_ONE_IN 16
+/* A hole this many windows old has been forgotten: its repairs are seldom lost so often. */
+#define WARP_STRANDED_WINDOWS 6
 #define WARP_UNPACED (~0ULL)
 
 /* A socket's running totals. They wrap. */
@@ -49,6 +51,7 @@ struct warp_socket {
 	u32 in_flight_packets;
 	u32 in_flight_bytes;
 	u32 unrepaired_packets;
+	u32 sacked_packets;
 	u32 segment_bytes;
 	u32 srtt_us;
 	u32 flags; /* warp_report_flag */
@@ -245,6 +248,16 @@ WARP_INLINE void warp_brake(struct warp_flow *flow, struct warp_socket *socket, 
 				 warp_max(socket->in_flight_packets + acked_packets, WARP_MIN_WINDOW));
 }
 
+/* When Linux undoes a timeout, RACK forgets the holes that it had found. Each later timeout mends
+ * one, and is undone by the ACKs of newer data. With none in flight, it mends them all. */
+WARP_INLINE void warp_await_timeout(struct warp_socket *socket)
+{
+	u32 repairs_only = warp_max(socket->in_flight_packets + socket->unrepaired_packets, 1);
+
+	if (socket->sacked_packets > WARP_STRANDED_WINDOWS * socket->window_packets)
+		socket->window_packets = warp_min(socket->window_packets, repairs_only);
+}
+
 WARP_INLINE void warp_reno_window(struct warp_flow *flow, struct warp_socket *socket,
 				  u32 acked_packets, int congested)
 {
@@ -371,6 +384,13 @@ WARP_INLINE void warp_on_rtt(struct warp_flow *flow, u32 now_us, u32 rtt_us, u32
 	flow->rtt_max_us = warp_max(flow->rtt_max_us, rtt_us);
 }
 
+/* Karn's rule leaves repairs untimed, just when the queue matters most. RACK times them, and is
+ * right unless the original was only late: overtaken, or stalled until a timeout. */
+WARP_INLINE int warp_can_time_repairs(u32 reordered_packets, u32 delivered_packets, int timed_out)
+{
+	return !timed_out && reordered_packets <= delivered_packets / (4 * WARP_REORDERED_ONE_IN);
+}
+
 /* Sets the socket's window and rate. True when a report is due. */
 WARP_INLINE int warp_on_ack(struct warp_flow *flow, struct warp_socket *socket,
 			    struct warp_board *board)
@@ -396,6 +416,7 @@ WARP_INLINE int warp_on_ack(struct warp_flow *flow, struct warp_socket *socket,
 	if (path && warp_is_directed(path, board, socket->now_us)) {
 		warp_obey(flow, socket, path, board, warp_share(flow, path, board));
 		warp_brake(flow, socket, acked_packets);
+		warp_await_timeout(socket);
 		flow->was_directed = 1;
 	} else {
 		warp_reno_window(flow, socket, acked_packets, congested);

@@ -64,6 +64,11 @@ WARP_INLINE void read_local(const struct sock *sk, u64 *local)
 	}
 }
 
+WARP_INLINE int has_timed_out(struct sock *sk)
+{
+	return READ_BITS((struct inet_connection_sock *)sk, icsk_ca_state) == TCP_CA_LOSS;
+}
+
 WARP_INLINE void read_socket(struct sock *sk, struct warp_socket *socket)
 {
 	struct tcp_sock *tp = (void *)sk;
@@ -83,7 +88,7 @@ WARP_INLINE void read_socket(struct sock *sk, struct warp_socket *socket)
 		flags = WARP_HUNGRY;
 	if (in_flight + in_flight / 16 + WARP_MIN_WINDOW >= tp->snd_cwnd)
 		flags |= WARP_WINDOW_LIMITED;
-	if (READ_BITS((struct inet_connection_sock *)sk, icsk_ca_state) == TCP_CA_LOSS)
+	if (has_timed_out(sk))
 		flags |= WARP_TIMED_OUT;
 	if (tp->rtt_min.s[0].v < WARP_NEAR_RTT_US)
 		flags |= WARP_NEAR;
@@ -102,6 +107,7 @@ WARP_INLINE void read_socket(struct sock *sk, struct warp_socket *socket)
 	socket->in_flight_packets = in_flight;
 	socket->in_flight_bytes = in_flight_bytes > 0 ? in_flight_bytes : 0;
 	socket->unrepaired_packets = tp->lost_out > tp->retrans_out ? tp->lost_out - tp->retrans_out : 0;
+	socket->sacked_packets = tp->sacked_out;
 	socket->segment_bytes = segment_bytes;
 	socket->srtt_us = tp->srtt_us ? tp->srtt_us >> 3 : WARP_NEAR_RTT_US;
 	socket->flags = flags;
@@ -223,6 +229,10 @@ int warp_rtt(u64 *arguments)
 	struct tcp_sock *tp = (void *)arguments[0];
 	s32 rtt_us = ((const struct ack_sample *)arguments[1])->rtt_us;
 
+	/* RACK's newest packet was delivered by this very ACK. */
+	if (rtt_us < 0 && tp->rack.mstamp + tp->rack.rtt_us == tp->tcp_mstamp &&
+	    warp_can_time_repairs(tp->reord_seen, tp->delivered, has_timed_out((void *)tp)))
+		rtt_us = tp->rack.rtt_us;
 	if (rtt_us >= 0)
 		warp_on_rtt(flow_of((void *)tp), tp->tcp_mstamp, rtt_us,
 			    READ_BITS(tp, rx_opt.saw_tstamp) ? tp->rx_opt.rcv_tsval : 0);

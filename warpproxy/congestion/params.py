@@ -74,8 +74,8 @@ class Params:
     # --- The law.
     #: The queue's error is removed over this many lags. Fewer would ring.
     response_lags: float = 2
-    #: The capacity is a mean over this many of the level's windows, and half a round.
-    capacity_windows: float = 1.5
+    #: The capacity is a mean over this many of the level's windows. A third while we send too much.
+    capacity_windows: float = 4.5
     #: How much of the jitter is taken out of delivery's timing. With all, the level's lag rings.
     dejitter: float = 0.7
     #: The least part of the capacity that we send: a queue drains in twice its length.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from warpbench.manual import other_tables, run_tables
 from warpbench.manual.run_tables import block
-from warpbench.report.summary import verdicts_table
+from warpbench.report.summary import verdict_tables
 
 Draw = Callable[[Sequence[Path]], str]
 
@@ -47,7 +47,7 @@ SECTIONS = {
             "scorecard": partial(block, run_tables.comparison, bundled="scorecard"),
             "headline": partial(block, run_tables.headline),
             "misses": partial(block, run_tables.misses, bundled="scorecard"),
-            "classifier": partial(block, lambda runs: [verdicts_table(runs)], contenders=["warp"]),
+            "classifier": partial(block, verdict_tables, contenders=["warp"]),
             "splitting": partial(block, run_tables.comparison, contenders=_SPLIT),
         },
     ),

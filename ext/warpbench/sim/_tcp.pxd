@@ -95,6 +95,7 @@ cdef class Connection:
     cdef bint has_data(self) noexcept
     cdef bint has_new_data(self) noexcept
     cdef bint peer_is_full(self) noexcept
+    cdef int64_t rack_rtt_ns(self, int64_t now_ns) noexcept
 
     cdef Segment *_segment(self, int64_t sequence) noexcept
     cdef void _emit(self, int64_t now_ns, Header *header, int64_t size_bytes, bint ecn) noexcept

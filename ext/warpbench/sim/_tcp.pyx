@@ -125,6 +125,11 @@ cdef class Connection:
     cdef bint peer_is_full(self) noexcept:
         return not self.awaiting_repair and self._next - self._unacked >= self._most_unacked
 
+    cdef int64_t rack_rtt_ns(self, int64_t now_ns) noexcept:
+        """Of the newest packet that was delivered, a repair too, if that was just now."""
+        cdef bint is_fresh = self._newest_acked_sent_ns + self._newest_acked_rtt_ns == now_ns
+        return self._newest_acked_rtt_ns if is_fresh else NONE
+
     cdef int64_t next_event_ns(self) noexcept:
         if self.closed:
             return INT64_MAX
@@ -484,6 +489,7 @@ cdef class Connection:
             self._undo_from = NONE
             self._algorithm.undo(self, now_ns)
         if needless and self.timed_out:
+            # As in Linux, RACK does not look again at those that it had marked.
             for sequence in range(self._unacked, self._next):
                 if self._segment(sequence).lost:
                     self._segment(sequence).lost, self._segment(sequence).in_flight = False, True

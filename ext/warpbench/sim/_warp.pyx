@@ -42,6 +42,7 @@ cdef extern from "bpf/law.h" nogil:
         uint32_t in_flight_packets
         uint32_t in_flight_bytes
         uint32_t unrepaired_packets
+        uint32_t sacked_packets
         uint32_t segment_bytes
         uint32_t srtt_us
         uint32_t flags
@@ -57,6 +58,7 @@ cdef extern from "bpf/law.h" nogil:
     bint warp_on_ack(warp_flow *, warp_socket *, warp_board *)
     bint warp_is_stranger(warp_flow *, warp_board *)
     uint32_t warp_id_of(warp_flow *, warp_board *)
+    bint warp_can_time_repairs(uint32_t, uint32_t, bint)
     void warp_write_report(warp_flow *, warp_socket *, warp_board *, warp_report *)
 
 # The kernel's clock does not start with the link's.
@@ -118,12 +120,17 @@ cdef class Warp(Algorithm):
 
     cdef int ack(self, Connection connection, int64_t now_ns) except -1:
         cdef uint32_t stamp_ms = connection.peer_stamp_ns // 1000000
+        cdef int64_t rtt_ns = connection.rtt_ns
         self._read(connection, now_ns)
-        if connection.rtt_ns >= 0:
+        if rtt_ns < 0 and warp_can_time_repairs(
+            connection.reorderings, connection.delivered, connection.timed_out
+        ):
+            rtt_ns = connection.rack_rtt_ns(now_ns)
+        if rtt_ns >= 0:
             warp_on_rtt(
                 &self._flow,
                 self._socket.now_us,
-                connection.rtt_ns // 1000,
+                rtt_ns // 1000,
                 stamp_ms + self._stamp_offset_ms if stamp_ms else 0,
             )
         if warp_on_ack(&self._flow, &self._socket, self._board):
@@ -171,6 +178,7 @@ cdef class Warp(Algorithm):
             (connection.in_flight + connection.awaiting_repair) * connection.payload_bytes
         )
         socket.unrepaired_packets = connection.awaiting_repair
+        socket.sacked_packets = connection.sacked
         socket.segment_bytes = connection.segment_bytes
         socket.srtt_us = connection.srtt_ns // 1000
         socket.window_packets = <uint32_t>connection.window_packets

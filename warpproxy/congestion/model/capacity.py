@@ -12,7 +12,8 @@ import cython
 
 from warpproxy.congestion.model.delay import DelayModel
 from warpproxy.congestion.model.sampler import Sample
-from warpproxy.congestion.params import Params
+from warpproxy.congestion.model.verdict import Judge
+from warpproxy.congestion.params import BACKOFF, Params
 
 
 @cython.cclass
@@ -40,7 +41,7 @@ class CapacityModel:
         delay: DelayModel,
         ordered_rate: float,
         background: float,
-        is_full: bool,
+        verdict: Judge,
     ) -> None:
         params = self.params
         rise_s, self._level_s = delay.level_s - self._level_s, delay.level_s
@@ -51,6 +52,9 @@ class CapacityModel:
         window_s: float = delay.window_s
         if delay.is_sure:
             window_s = min(window_s, sample.jitter_s + 2 * delay.interval_s)
+        # Its noise goes straight into the queue, so it is quick only when it is plainly too high.
+        if delay.is_sure or verdict.is_lossy or verdict.queue_s > 2 * verdict.target_queue_s:
+            window_s /= 3
         # Two filters in a row, so that the error in one sample's ends cancels.
         memory_s: float = delay.base_rtt_s / 2 + params.capacity_windows * window_s
         memory_s = max(memory_s, sample.report_s) / 2
@@ -72,7 +76,7 @@ class CapacityModel:
             used = min(self._sent_bytes / self._ordered_bytes, 1) if self._sent_bytes else 1
             most_rate = delivery_rate * (params.growth if sample.hungry_flows else 1)
             delivery_rate = min(delivery_rate / used, max(most_rate, self.rate))
-            if not is_full:
+            if not verdict.is_full:
                 delivery_rate = max(delivery_rate, self.rate)
         if (
             sample.is_fed
@@ -82,6 +86,9 @@ class CapacityModel:
             self.rate += (delivery_rate - self.rate) * (1 - kept)
         self.top_rate = max(self.top_rate, self.rate)
         self.best_rate = max(self.rate, self.best_rate * exp(-sample.span_s / params.memory_s))
+
+    def is_far_below_best(self, rate: float) -> bool:
+        return rate < BACKOFF * self.best_rate
 
     def restore(self, rate: float) -> None:
         """A mode knows better: startup has measured this, or the last cuts were a mistake."""

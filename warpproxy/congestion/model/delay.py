@@ -101,6 +101,13 @@ class DelayModel:
         lift_s = params.room_jitters * jitter_s / (1 + 2 * sample.reordering)
         return level_s < self.lowest_s + lift_s
 
+    def doubt_base(self, sample: Sample) -> float:
+        """A rival's queue can pass for jitter at first, and so get into the base. Take it out."""
+        lift_s = self.params.room_jitters * min(sample.peak_jitter_s, 2 * sample.jitter_s)
+        excess_s = max(self.base_s - self.lowest_s - lift_s, 0)
+        self.rebase(self.base_s - excess_s, rerouted=False)
+        return excess_s
+
     def watch(self, sample: Sample) -> None:
         """Follow the base upward while no drain can: we only observe, or have little to send."""
         params = self.params

@@ -49,7 +49,7 @@ class Estimates:
         verdict.update(sample, delay, loss.excess, capacity.rate, cushion.size_s)
         background = min(loss.ratio, loss.background)
         free_rate = max(min(ordered_rate, window_bytes / delay.rtt_s), sample.segment_bytes)
-        capacity.update(sample, delay, free_rate, background, verdict.is_full)
+        capacity.update(sample, delay, free_rate, background, verdict)
         self._wall_s = sample.now_s + wall_offset_s
         self.is_drain_due = self._is_drain_due(self._wall_s)
 

@@ -24,7 +24,7 @@ class Sample:
     offset_s: float = 0
     jitter_s: float = 0
     peak_jitter_s: float = 0
-    #: False if only repairs came back. They cannot be timed, so the delay is a guess.
+    #: False if only repairs came back that could not be timed, so the delay is a guess.
     is_timed: bool = False
     #: 1 if the paths reorder packets, and 0 if not.
     reordering: float = 0

@@ -91,7 +91,7 @@ class Compete(Mode):
         if verdict.is_lossy or not sample.is_timed or verdict.queue_s > verdict.empty_s:
             self._queued_at_s = sample.now_s
         is_empty = sample.now_s - self._queued_at_s > model.delay.lag_s
-        return is_empty and capacity.rate < BACKOFF * capacity.best_rate
+        return is_empty and capacity.is_far_below_best(capacity.rate)
 
     def _rtt_s(self) -> float:
         return self.model.delay.rtt_s + self.model.sample.jitter_s

@@ -44,8 +44,8 @@ class Cruise(Mode):
         if reason is Reason.NO_QUEUE:
             self._room_lags += params.room_lags
         elif reason is Reason.EMPTIED:
-            # The queue takes a while to return.
-            self._room_lags = -params.room_lags
+            # The queue takes a while to return, unless what filled the link has gone.
+            self._room_lags = 0 if model.capacity.is_far_below_best(rate) else -params.room_lags
 
     def on_sample(self) -> Reason | None:
         model = self.model
@@ -106,7 +106,7 @@ class Cruise(Mode):
             self._has_probed = model.sample.sent_at_s < self._entered_s
         elif self._had_queue and verdict.queue_s < verdict.empty_s and model.delay.has_room:
             self._had_queue = False
-            if capacity.rate < BACKOFF * capacity.best_rate:
+            if capacity.is_far_below_best(capacity.rate):
                 return Reason.RETURNED
         return None
 

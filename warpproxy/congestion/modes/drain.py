@@ -81,7 +81,7 @@ class Drain(Mode):
         self._begin(_Step.EMPTY)
 
     def _has_given_way(self) -> bool:
-        return self._capacity < BACKOFF * self.model.capacity.best_rate
+        return self.model.capacity.is_far_below_best(self._capacity)
 
     def _empty(self) -> None:
         model = self.model
@@ -137,7 +137,7 @@ class Drain(Mode):
         model = self.model
         params, delay, capacity, verdict = model.params, model.delay, model.capacity, model.verdict
         if self._reason is not Reason.FLAT:
-            self._doubt_base()
+            self._queue_s += delay.doubt_base(model.sample)
         is_empty = level_s - delay.base_s < verdict.empty_s + delay.error_s
         # So far the base is a minimum, perhaps a freak, and little of the jitter has shown. Too
         # high a base falls at the next drain. Too low a one would starve us.
@@ -165,14 +165,6 @@ class Drain(Mode):
         most_rise_s = 2 * delay.error_s + params.still_of_round * delay.base_rtt_s / 2
         delay.rebase(delay.base_s + min((level_s - delay.base_s) / 2, most_rise_s), rerouted=False)
         return Reason.EMPTIED if is_empty else Reason.LIFTED
-
-    def _doubt_base(self) -> None:
-        """A rival's queue can pass for jitter at first, and so get into the base."""
-        params, sample, delay = self.model.params, self.model.sample, self.model.delay
-        lift_s = params.room_jitters * min(sample.peak_jitter_s, 2 * sample.jitter_s)
-        if (excess_s := delay.base_s - delay.lowest_s - lift_s) > 0:
-            self._queue_s += excess_s
-            delay.rebase(delay.base_s - excess_s, rerouted=False)
 
     def _test(self) -> Reason | None:
         model = self.model

@@ -15,6 +15,8 @@ class Probe(Mode):
     _capacity: float = 0
     #: The step, as a part of the capacity.
     _excess: float = 0
+    #: The best delivery during the step. One sample of a slow link is a packet or two.
+    _delivered_rate: float = 0
     _pulse_gain: float = 0
     _pulse_ends_s: float = 0
     _step_ends_s: float = 0
@@ -41,6 +43,7 @@ class Probe(Mode):
             return Reason.FADING
         if not sample.is_fed:
             return Reason.SATED
+        self._delivered_rate = max(self._delivered_rate, model.capacity.newest_rate)
         has_shown = sample.sent_at_s > self._step_ends_s
         step_s = self._excess * model.delay.lag_s
         allowed_s = verdict.target_queue_s / 2 + model.delay.error_s
@@ -56,7 +59,7 @@ class Probe(Mode):
     def _take_room(self) -> None:
         params, capacity = self.model.params, self.model.capacity
         # No queue is no proof that the step was sent: a window or a stall may have held it back.
-        most_rate = max(self._capacity, params.growth * capacity.newest_rate)
+        most_rate = max(self._capacity, params.growth * self._delivered_rate)
         self._capacity = min(max(capacity.rate, self._capacity * (1 + self._excess)), most_rate)
         capacity.restore(self._capacity)
         # Far below what the link has had, room is so likely that the step doubles twice.
@@ -67,7 +70,7 @@ class Probe(Mode):
 
     def _begin_step(self, excess: float) -> None:
         delay = self.model.delay
-        self._excess = excess
+        self._excess, self._delivered_rate = excess, 0
         self._pulse_gain = max(self.model.params.growth, 1 + excess)
         pulse_s = excess * delay.lag_s / (self._pulse_gain - 1)
         self._pulse_ends_s = self.model.sample.now_s + pulse_s

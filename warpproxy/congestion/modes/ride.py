@@ -38,6 +38,8 @@ class Ride(Mode):
             return Reason.QUEUE_STAYS
         if model.is_drain_due and sample.now_s - self._empty_at_s > params.memory_s / 4:
             return Reason.SCHEDULED
+        # Jitter that is longer than any cushion would hold the window up.
+        queue_s += max(sample.jitter_s - params.most_cushion_s, 0)
         rate = max(cushion.mean_rate, model.capacity.rate)
         window_bytes = rate * delay.base_rtt_s + cushion.mean_rate * queue_s
         window_bytes = self._fit_buffer(window_bytes)

@@ -1,7 +1,7 @@
 """Finds a first capacity: send well above the best delivery, until that stops growing.
 
 Neither delay nor loss ends the search by itself, since nothing is known yet of the link's own.
-Together they do, and so does losing more than was delivered.
+Together they do, and so does more loss than any link may have of its own.
 """
 
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ class Startup(Mode):
         is_strained = is_strained and (sample.is_fed or is_bulk)
         self._count_flat_rounds(max(flight_s, params.longest_sample_s), is_strained)
         # Growth against a buffer that overflows is taken from whoever backs off.
-        is_flooding = (overflows and delay.is_sure and is_bulk) or self._has_lost_most()
+        is_flooding = (overflows and delay.is_sure and is_bulk) or self._has_lost_too_much()
         if self._flat_rounds >= params.flat_rounds or is_flooding:
             capacity.restore(self._plateau_rate(round_s))
             return Reason.FLAT
@@ -53,23 +53,29 @@ class Startup(Mode):
         if overflows or (delay.is_sure and is_bulk and verdict.is_congested):
             self.rate = params.growth * max(self._best_rate, sample.segment_bytes)
             flight_s = round_s + sample.peak_jitter_s
-        # A window of twice the pipe doubles delivery, and bounds what the last round can lose.
-        # Jitter holds a window up, so it calls for more.
-        is_queued = verdict.queue_s > sample.peak_jitter_s + delay.base_rtt_s / 8
-        window_rate = min(self.rate, (2 if is_queued else STARTUP_GAIN) * initial_rate)
-        extra = 0 if is_queued else params.beyond_jitters * sample.peak_jitter_s / delay.base_rtt_s
-        window_rate = max(window_rate, min(2 + extra, STARTUP_GAIN) * self._best_rate)
-        self.flight_s = flight_s * window_rate / self.rate
-        self.flight_s -= sample.offset_s
+        window_bytes = self._window_bytes(round_s, flight_s, initial_rate)
+        self.flight_s = window_bytes / self.rate - sample.offset_s
         return None
 
-    def _has_lost_most(self) -> bool:
-        """An outage's losses are excused, but on a link of outages the search must still end."""
-        sample = self.model.sample
+    def _window_bytes(self, round_s: float, flight_s: float, initial_rate: float) -> float:
+        """Twice the pipe doubles delivery, and bounds what the last round can lose."""
+        params, sample, delay = self.model.params, self.model.sample, self.model.delay
+        # Jitter holds a window up, so it calls for more. But a buffer may have to hold all of that.
+        is_queued = self.model.verdict.queue_s > sample.peak_jitter_s + delay.base_rtt_s / 8
+        extra = 0 if is_queued else params.beyond_jitters * sample.peak_jitter_s / delay.base_rtt_s
+        rate = min(self.rate, (2 if is_queued else STARTUP_GAIN) * initial_rate)
+        rate = max(rate, min(2 + extra, STARTUP_GAIN) * self._best_rate)
+        most_bytes = 2 * max(self._best_rate, initial_rate) * (round_s + params.most_cushion_s)
+        return min(rate * flight_s, most_bytes)
+
+    def _has_lost_too_much(self) -> bool:
+        """By the guard's measure, which no outage excuses. Overtaken packets pass for lost."""
+        params, sample = self.model.params, self.model.sample
         self._lost_bytes += sample.lost_bytes
         self._delivered_bytes += sample.delivered_bytes
-        few_bytes = INITIAL_PACKETS**2 * sample.segment_bytes * max(sample.hungry_flows, 1)
-        return self._lost_bytes > max(self._delivered_bytes, few_bytes)
+        few_bytes = 3 * INITIAL_PACKETS * sample.segment_bytes * max(sample.hungry_flows, 1)
+        most_ratio = max(params.guard_of_max_loss * sample.max_loss, sample.reordering)
+        return self._lost_bytes > max(most_ratio * self._delivered_bytes, few_bytes)
 
     def _count_flat_rounds(self, round_s: float, is_strained: bool) -> None:
         sample, capacity = self.model.sample, self.model.capacity

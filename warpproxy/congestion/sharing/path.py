@@ -110,7 +110,10 @@ class Path:
             weight *= self._compare(0 if is_lone else span_s, round_s)
         sample.now_s, sample.sent_at_s = now_s, now_s - self._last_s
         sample.delay_s, sample.offset_s = self._delay_s - self.route_s, self.route_s + self.return_s
-        sample.jitter_s, sample.peak_jitter_s = jitter.usual_s, jitter.peak_s
+        # A light path has too few packets to show the jitter that a busy one does.
+        is_light: bool = is_shared and model.sample.hungry_flows > 0 and not self.hungry_flows
+        sample.jitter_s = model.sample.jitter_s if is_light else jitter.usual_s
+        sample.peak_jitter_s = model.sample.peak_jitter_s if is_light else jitter.peak_s
         sample.reordering = now_s - self._reordered_at_s < params.jitter_memory_s
         sample.max_loss, sample.is_timed = self.max_loss, is_timed
         bottleneck.sampler.time(sample, weight)
@@ -127,7 +130,7 @@ class Path:
         self.jitter.update(span_s, max(slack_s, 0), self._lowest_s, self._highest_s, self._last_s)
 
     def _guess_delay(self, span_s: float) -> None:
-        """Repairs cannot be timed. Real ones stall a flow, so its queue drains. Needless do not."""
+        """No repair was timed. Real ones stall a flow, so its queue drains. Needless do not."""
         delay, capacity = self.bottleneck.model.delay, self.bottleneck.model.capacity
         load: float = min(self.bottleneck.rate / max(capacity.rate, 1), 1)
         drained_s: float = span_s * (1 - self.sample.reordering * load)

@@ -41,10 +41,12 @@ class Startup(Mode):
         # A few packets cannot strain a link, whatever becomes of them.
         is_bulk = capacity.newest_rate * round_s > INITIAL_PACKETS * sample.segment_bytes
         is_strained = is_strained and (sample.is_fed or is_bulk)
-        self._count_flat_rounds(max(flight_s, params.longest_sample_s), is_strained)
+        # Until Linux has learned to wait for late packets it resends them, and so hides the jitter.
+        is_proof = is_strained and not sample.reordering
+        self._count_flat_rounds(max(flight_s, params.longest_sample_s), is_proof)
         # Growth against a buffer that overflows is taken from whoever backs off.
-        is_flooding = (overflows and delay.is_sure and is_bulk) or self._has_lost_too_much()
-        if self._flat_rounds >= params.flat_rounds or is_flooding:
+        is_flooding = is_proof and overflows and delay.is_sure and is_bulk
+        if self._has_lost_too_much() or is_flooding or self._flat_rounds >= params.flat_rounds:
             capacity.restore(self._plateau_rate(round_s))
             return Reason.FLAT
         initial_rate = INITIAL_PACKETS * sample.segment_bytes / round_s

@@ -354,9 +354,11 @@ class Engine:
         allocator = bottleneck.allocator
         allocator.divide(bottleneck.rate)
         is_local = bottleneck.reason is _LOCAL
-        interval_s = (
-            self._params.longest_sample_s if is_local else bottleneck.model.delay.interval_s
-        )
+        interval_s = bottleneck.model.delay.interval_s
+        if is_local:
+            # A fast local path is left alone whatever it reports.
+            is_fast = bottleneck.model.capacity.rate > self._params.local_rate
+            interval_s = self._params.fade_s if is_fast else self._params.longest_sample_s
         self._board.direct(
             bottleneck.id,
             is_local,

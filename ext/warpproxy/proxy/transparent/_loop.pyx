@@ -11,6 +11,7 @@ from libc.math cimport INFINITY, ceil
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport free
 from libc.string cimport memcpy
+from posix.resource cimport PRIO_PROCESS, getpriority, setpriority
 
 cimport warpproxy.proxy.transparent.netfilter as netfilter
 cimport warpproxy.proxy.transparent.system as system
@@ -31,6 +32,9 @@ cdef enum:
     LISTENER_TAG = 0x40000000   # and the next, for IPv6
     LOG_TAG = 0x40000002
     WAKE_TAG = 0x40000003
+    SLICE_NS = 300000
+    NICE_STEPS = 10
+    KEEP_POLICY = 0x8
 
 cdef double ACCEPT_PAUSE_S = 0.1
 
@@ -83,6 +87,7 @@ cdef class Loop:
     def run(self):
         with nogil:
             linux.prctl(linux.PR_SET_NAME, <unsigned long><char *>b"warp-connect")
+            ask_to_run_first()
             self.lock()
             while not self.is_stopping:
                 self.turn()
@@ -271,6 +276,18 @@ cdef class Loop:
         self.is_full = True
         with gil:
             self.machine.listener.became_full(is_late)
+
+
+cdef void ask_to_run_first() noexcept nogil:
+    """A handshake wakes this thread three times, and each could wait 3 ms for a busy core.
+
+    The short slice takes Linux 6.12, and the priority CAP_SYS_NICE. Either may be refused.
+    """
+    cdef system.Scheduling wish = system.Scheduling(
+        sizeof(system.Scheduling), 0, KEEP_POLICY, getpriority(PRIO_PROCESS, 0), 0, SLICE_NS, 0, 0
+    )
+    system.syscall(system.SYS_sched_setattr, 0, &wish, 0)
+    setpriority(PRIO_PROCESS, 0, wish.nice - NICE_STEPS)
 
 
 cdef tuple unpacked(const Ends *ends):

@@ -1,6 +1,6 @@
 # The parts of libc and Linux that the handshakes call, beyond the relay's.
 
-from libc.stdint cimport uint8_t, uint16_t, uint32_t
+from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
 
 from warpproxy.relay.linux cimport sockaddr, socklen_t
 
@@ -74,11 +74,20 @@ cdef extern from "<sys/ioctl.h>" nogil:
 
 cdef extern from "<sys/syscall.h>" nogil:
     enum:
-        SYS_bpf
+        SYS_bpf, SYS_sched_setattr
 
 
 cdef extern from "<unistd.h>" nogil:
     long syscall(long number, ...)
+
+
+# struct sched_attr, as first published.
+cdef struct Scheduling:
+    uint32_t size, policy
+    uint64_t flags
+    int nice
+    uint32_t priority
+    uint64_t slice_ns, deadline_ns, period_ns
 
 
 cdef inline uint32_t load16(const uint8_t *at) noexcept nogil:

@@ -40,10 +40,16 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The path from {{ $labels.instance }} to {{ $labels.peer }} has a standing queue."
+      # While we only observe, reordering makes the peer itself drop packets: up to 16% read as lost.
       - alert: WarpproxyPathLossy
         expr: >-
           avg_over_time(warpproxy_path_loss_ratio[5m]) > 0.03
           and rate(warpproxy_path_retransmitted_packets_total[5m]) > 1
+          unless (
+            avg_over_time(warpproxy_path_loss_ratio[5m]) < 0.2
+            and ignoring(verdict) avg_over_time(warpproxy_path_verdict{verdict="jitter"}[5m]) > 0
+            and on(instance) warpproxy_observe_only == 1
+          )
         for: 10m
         labels: {severity: warning}
         annotations:

@@ -154,3 +154,24 @@ def test_each_alert_fires_once_for_its_fault_and_not_otherwise(tmp_path):
         for quiet in (False, True)
     ]
     run_rule_tests(tmp_path, tests, [ALERTS])
+
+
+@pytest.mark.parametrize(
+    ("observes", "jitter", "loss", "fires"),
+    [(1, 1, 0.12, False), (0, 1, 0.12, True), (1, 0, 0.12, True), (1, 1, 0.3, True)],
+)
+def test_loss_that_paws_may_cause_raises_no_alert(tmp_path, observes, jitter, loss, fires):
+    series = {
+        "warpproxy_observe_only": f"{observes}x20",
+        'warpproxy_path_verdict{peer="a", verdict="jitter"}': f"{jitter}x20",
+        'warpproxy_path_loss_ratio{peer="a"}': f"{loss}x20",
+        'warpproxy_path_retransmitted_packets_total{peer="a"}': "0+600x20",
+    }
+    firing = {
+        "expr": 'count(ALERTS{alertname="WarpproxyPathLossy", alertstate="firing"})',
+        "eval_time": "20m",
+        "exp_samples": [{"labels": "{}", "value": 1}] if fires else [],
+    }
+    inputs = [{"series": on_instance(name, 0), "values": v} for name, v in series.items()]
+    test = {"interval": "1m", "input_series": inputs, "promql_expr_test": [firing]}
+    run_rule_tests(tmp_path, [test], [ALERTS])

@@ -6,15 +6,13 @@ from warpbench.random_links import random_crowds
 from warpbench.sim.trial import simulate
 
 CROWDS = 12
-# The controller does not keep the bound on this one: seven proxies come and go behind a policer.
-MISSED = {"crowd-1-17"}
 # A run costs as much as it has packets.
 MOST_MBPS = 30
 DRAWN = random_crowds(100)
 SMALL = [name for name, crowd in DRAWN.items() if crowd.link.rate_mbps <= MOST_MBPS][:CROWDS]
 
 
-@pytest.mark.parametrize("name", [name for name in SMALL if name not in MISSED])
+@pytest.mark.parametrize("name", SMALL)
 def test_a_crowd_neither_floods_nor_starves_where_cubic_would_not(name):
     ours, cubics = (simulate(DRAWN[name], algorithm).figures for algorithm in ("warp", "cubic"))
     assert ours.drop_pct <= max(5, 2 * cubics.drop_pct)

@@ -4,7 +4,7 @@ from statistics import fmean, median
 
 import pytest
 
-from support.simulator import REORDER, drop_pct, play, queue_ms, verdict_share
+from support.simulator import REORDER, drop_pct, play, queue_ms, start, verdict_share
 from warpbench.verdicts import naming_delays_s, score
 from warpproxy.congestion import Verdict
 
@@ -147,3 +147,38 @@ def test_the_rate_returns_after_an_outage():
 def test_an_outage_is_not_followed_by_a_flood():
     outcome = play({"outage": 3000, "outage_at": 4000}, duration_s=14)
     assert drop_pct(outcome.bottleneck.series, 7, 14) < 8
+
+
+def test_holes_that_an_undone_timeout_forgot_are_mended():
+    """Start-up's losses outlast a timeout here. Mended one at a time, they would take a minute."""
+    link = {"rate": 5.49, "rtt": 429, "buf": 345, "loss": 0.0474, "jitter": 104, "codel": 5}
+    runs = (play(link, seed=seed, duration_s=20) for seed in range(1, 10))
+    assert min(run.figures.goodput_mbps for run in runs) > 1.4
+
+
+def test_start_up_does_not_flood_a_long_jittery_path():
+    link = {"rate": 15.9, "rtt": 216, "buf": 92.8, "jitter": 64.7, "hold": 30.6, "tail": 3.45}
+    runs = (play({**link, "codel": 5}, seed=seed, duration_s=20) for seed in range(1, 10))
+    assert median(run.figures.drop_pct for run in runs) < 5.5
+
+
+def test_a_queue_is_timed_while_only_repairs_come_back():
+    simulation, proxy = start({"handover": 2000, "gap": 60})
+    simulation.connect(proxy)
+    simulation.advance(1.9)
+    reports = []
+    proxy.engine.recorders(proxy.engine.path_ids()[0]).append(reports.append)
+    simulation.advance(1)
+    assert sum(report.retransmitted_packets for report in reports) > 300
+    assert sum(not report.rtt_samples for report in reports) <= 2
+
+
+def test_a_light_sender_is_not_called_congested_for_its_own_bursts():
+    """The odd last packet's ACK is delayed, too."""
+    simulation, proxy = start({"rate": 8})
+    flow, verdicts = simulation.connect(proxy, packets=0), []
+    for _ in range(12):
+        flow.offer(17)
+        simulation.advance(1)
+        verdicts.append(simulation.paths(proxy)[0].verdict)
+    assert set(verdicts[3:]) == {Verdict.CLEAR}

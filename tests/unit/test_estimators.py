@@ -54,7 +54,8 @@ class Feed:
             self.loss.update(sample, RTT_S, RATE * RTT_S, self.delay.has_room)
             self.cushion.update(sample, self.delay, True)
             background = min(self.loss.ratio, self.loss.background)
-            self.capacity.update(sample, self.delay, rate, background, is_full)
+            verdict = Judge(PARAMS, is_full=is_full, target_queue_s=inf)
+            self.capacity.update(sample, self.delay, rate, background, verdict)
         return self
 
     def drain(self, duration_s, **fields):

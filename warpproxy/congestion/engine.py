@@ -344,7 +344,10 @@ class Engine:
         if is_due and bottleneck.rate:
             verdict = bottleneck.model.verdict
             meter.add_point(
-                verdict.kind(), views.base_rtt_s(path), max(verdict.queue_s, 0), path.jitter.usual_s
+                verdict.kind(),
+                views.base_rtt_s(path),
+                max(verdict.standing_s, 0),
+                path.jitter.usual_s,
             )
 
     def _publish(self, path: Path) -> None:

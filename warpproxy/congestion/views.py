@@ -1,4 +1,4 @@
-"""Paths and bottlenecks as the operator sees them: the very figures that the modes act on."""
+"""Paths and bottlenecks as the operator sees them."""
 
 from collections.abc import Sequence
 
@@ -37,7 +37,7 @@ def path_status(path: Path, now_s: float) -> PathStatus | None:
         limited_by=meter.usual_limiter(now_s),
         rtt_us=meter.rtt_s * 1e6,
         base_rtt_us=base_rtt_s(path) * 1e6,
-        queue_us=max(model.verdict.queue_s, 0) * 1e6,
+        queue_us=max(model.verdict.standing_s, 0) * 1e6,
         jitter_us=path.jitter.usual_s * 1e6,
         delivery_rate_bps=meter.delivery_rate(now_s) * 8,
         capacity_bps=model.capacity.rate * share / bottleneck.rate * 8,
@@ -69,7 +69,7 @@ def bottleneck_status(
         verdict=model.verdict.kind(),
         capacity_bps=model.capacity.rate * 8,
         delivery_rate_bps=sum(path.meter.delivery_rate(now_s) for path in paths) * 8,
-        queue_us=max(model.verdict.queue_s, 0) * 1e6,
+        queue_us=max(model.verdict.standing_s, 0) * 1e6,
         loss_ratio=model.loss.ratio,
         background_loss_ratio=model.loss.background,
         is_full=now_s - bottleneck.full_at_s < recent_s,

@@ -10,7 +10,7 @@ import click
 
 from warpbench.errors import BenchError
 from warpbench.manual import sources
-from warpbench.manual.sections import GUEST, SCORECARD_FILES, Section
+from warpbench.manual.sections import FILES_OF, GUEST, Section
 
 # The guest's default processor has no AES instructions, which IPsec needs to keep up.
 _IN_GUEST = ["env", "GUEST_QEMU_ARGS=-cpu Westmere", "scripts/guest.sh", "--virtual-time"]
@@ -28,8 +28,8 @@ def measure_missing(section: Section, directory: Path, traces: Path | None) -> N
         done = directory / f"{'-'.join(re.findall(r'[a-z0-9]+', ' '.join(words)))}.json"
         if traces and words[:2] in (["run", "scorecard"], ["simulate", "-s"]):
             words += ["--traces", str(traces)]
-        if words[-1] == SCORECARD_FILES:
-            words[-1:] = map(str, sources.files_in(directory.with_name("scorecard")))
+        if words[-1].startswith(FILES_OF):
+            words[-1:] = map(str, sources.files_in(directory.with_name(words[-1][1:])))
         if words[0] == "run":
             if not is_in_guest and (earlier := sources.load_runs(sources.files_in(directory))):
                 sources.merged(earlier).save(done)  # so that no file's runs are made again

@@ -13,8 +13,8 @@ Draw = Callable[[Sequence[Path]], str]
 
 #: Before a command: it runs under Debian 12's kernel, which has netem and ESP.
 GUEST = "guest"
-#: In a command: the files of the section `scorecard`.
-SCORECARD_FILES = "SCORECARD"
+#: In a command, before a section's name: its files.
+FILES_OF = "@"
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ def _plain(name: str, draw: Draw, *commands: str) -> dict[str, Section]:
 
 
 _SPLIT = ("proxy-bbr", "proxy-cubic", "warp")
+_KCPTUN_ROWS = "clean,reorder-loss,in-order-loss,policer,beside-cubic,long-haul"
 _TRAINING = "training run --master-delay 5"
 
 SECTIONS = {
@@ -51,6 +52,10 @@ SECTIONS = {
             "splitting": partial(block, run_tables.comparison, contenders=_SPLIT),
         },
     ),
+    "kcptun": Section(
+        [f"run scorecard -r {_KCPTUN_ROWS} -c warp,kcptun -s 1"],
+        {"kcptun": partial(block, run_tables.comparison)},
+    ),
     "workloads": Section(
         ["run workloads --minimal"],
         {"workloads": partial(block, run_tables.comparison, bundled="workloads")},
@@ -59,9 +64,9 @@ SECTIONS = {
         ["run transfers --minimal -s 1"],
         {"transfers": partial(block, run_tables.transfers, bundled="transfers")},
     ),
-    **_drawn("random", "run --random 20 --minimal -s 1"),
+    **_drawn("random", "run --random 30 --minimal -s 1"),
     **_drawn("crowds", "run --crowds 20 --minimal -s 1"),
-    **_drawn("random-simulated", "simulate --random 200 -s 1"),
+    **_drawn("random-simulated", "simulate --random 500 -s 1"),
     **_drawn("crowds-simulated", "simulate --crowds 200 -s 1"),
     **_plain(
         "ablation",
@@ -70,7 +75,8 @@ SECTIONS = {
         "simulate -s 1 --force-verdict jitter",
         "simulate -s 1 --force-verdict congestion",
     ),
-    **_plain("fidelity", other_tables.saved, f"fidelity {SCORECARD_FILES}"),
+    **_plain("fidelity", other_tables.saved, f"fidelity {FILES_OF}scorecard"),
+    **_plain("fidelity-random", other_tables.saved, f"fidelity {FILES_OF}random"),
     **_plain("control-cost", other_tables.saved),
     **_plain("groups", other_tables.saved),
     **_plain("relay", other_tables.relay, "relay -d 0.7"),

@@ -23,6 +23,8 @@ class Judge:
     excess_loss: float = 0
     is_congested: bool = False
     is_jittery: bool = False
+    #: What the operator sees. A light sender's is the queue that its burst met, and not made.
+    standing_s: float = 0
     confidence: float = 0
     #: The contract. Both fall as the rate rises, so senders that see the same link agree on shares.
     contract_s: float = 0
@@ -40,6 +42,7 @@ class Judge:
     is_full: bool = False
     #: How much of the window's room for bursts the buffer can take, from 0 to 1.
     headroom: float = 1
+    _kind: int = 0
     _lasting_loss: float = 0
     _shallow_rounds: float = inf
 
@@ -58,7 +61,7 @@ class Judge:
         self.is_full = self.queue_s > self.empty_s or self.is_lossy or self.is_shallow
 
     def kind(self) -> Verdict:
-        return _KINDS[self.is_jittery + 2 * self.is_congested]
+        return _KINDS[self._kind]
 
     def answered_loss(self) -> float:
         """The capacity already leaves out what is lost, so heavy loss needs no more than this."""
@@ -116,6 +119,12 @@ class Judge:
         self.is_jittery = self.forced is not Verdict.CONGESTION and (
             sample.jitter_s > params.jittery_of_base * delay.base_rtt_s + bursts_s
         )
+        is_fresh: bool = sample.is_fed or sample.follows_pause
+        rise_s: float = inf if is_fresh else sample.span_s / params.loss_rounds
+        self.standing_s = min(self.queue_s, self.standing_s + rise_s)
+        # A lone burst's delays only rise, so the packets that overtake are its one sign of jitter.
+        is_overtaken: bool = sample.reordering > 0 and not sample.is_fed
+        self._kind = (self.is_jittery or is_overtaken) + 2 * (self.standing_s > limit_s)
         # The queue is known to within the level's error, and moves on during an interval.
-        distance: float = abs(self.queue_s - limit_s) / (delay.error_s + delay.interval_s / 2)
+        distance: float = abs(self.standing_s - limit_s) / (delay.error_s + delay.interval_s / 2)
         self.confidence = 1 - exp(-distance) / 2

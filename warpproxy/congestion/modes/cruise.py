@@ -44,8 +44,8 @@ class Cruise(Mode):
         if reason is Reason.NO_QUEUE:
             self._room_lags += params.room_lags
         elif reason is Reason.EMPTIED:
-            # The queue takes a while to return, unless what filled the link has gone.
-            self._room_lags = 0 if model.capacity.is_far_below_best(rate) else -params.room_lags
+            # The queue takes a while to return.
+            self._room_lags = -params.room_lags
 
     def on_sample(self) -> Reason | None:
         model = self.model

@@ -4,7 +4,7 @@ from statistics import median
 
 import pytest
 
-from support.simulator import MEGABYTE, drop_pct, start
+from support.simulator import MEGABYTE, drop_pct, start, transfer_s
 from warpbench.linkspec import LinkSpec
 from warpbench.sim.simulation import SEGMENT_BYTES, Simulation
 
@@ -62,3 +62,16 @@ def test_a_queue_on_the_way_back_does_not_starve_us(other):
     simulation.advance(5)
     assert simulation.goodputs_mbps([flow], 15)[0] > 70
     assert simulation.queue_log().drop_pct < 2
+
+
+@pytest.mark.parametrize("seed", range(1, 7))
+def test_bursts_shorter_than_a_probe_still_find_the_capacity(seed):
+    """Start-up often ends early on this link. 500 KB take 42 ms, the way 10, and a repair 40."""
+    simulation, proxy = start({"rtt": 20, "jitter": 5, "reorder": 1, "loss": 0.5}, seed)
+    flow, durations_s = simulation.connect(proxy, packets=0), []
+    simulation.advance(0.1)
+    for _ in range(40):
+        flow.offer(MEGABYTE // 2)
+        durations_s.append(transfer_s(simulation, flow))
+        simulation.advance(0.02)
+    assert median(durations_s[20:]) < 0.11

@@ -2,6 +2,9 @@
 
 Each step sends its extra bytes first and then waits at the capacity. If the link is full they stand
 in the queue for a whole window, so that jitter hides them least and the queue grows no further.
+
+A sender of bursts is never busy for a whole step, and empties its queue in each pause. So its steps
+are large from the first, and delivery alone judges them.
 """
 
 from dataclasses import dataclass
@@ -20,11 +23,12 @@ class Probe(Mode):
     _pulse_gain: float = 0
     _pulse_ends_s: float = 0
     _step_ends_s: float = 0
+    _has_paused: bool = False
 
     def enter(self, reason: Reason) -> None:
         model = self.model
         visible_s = model.verdict.target_queue_s + model.delay.error_s / 2
-        self._capacity = model.capacity.rate
+        self._capacity, self._has_paused = model.capacity.rate, False
         if reason is Reason.RETURNED:
             # If it is wrong, it queues a round trip's worth.
             most = model.delay.base_rtt_s / model.delay.lag_s
@@ -41,14 +45,17 @@ class Probe(Mode):
             return Reason.SCHEDULED
         if model.cushion.is_deep:
             return Reason.FADING
-        if not sample.is_fed:
-            return Reason.SATED
+        if not (sample.is_fed or self._has_paused):
+            self._has_paused = True
+            self._begin_step(model.params.growth - 1)
         self._delivered_rate = max(self._delivered_rate, model.capacity.newest_rate)
         has_shown = sample.sent_at_s > self._step_ends_s
-        step_s = self._excess * model.delay.lag_s
+        step_s = 0 if self._has_paused else self._excess * model.delay.lag_s
         allowed_s = verdict.target_queue_s / 2 + model.delay.error_s
         if verdict.queue_s > (allowed_s if has_shown else 2 * allowed_s + step_s):
             return Reason.QUEUED
+        if has_shown and self._has_paused and self._delivered_rate < self._capacity:
+            return Reason.SATED
         if has_shown:
             self._take_room()
         is_pulse = sample.now_s < self._pulse_ends_s

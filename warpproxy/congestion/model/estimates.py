@@ -11,7 +11,7 @@ from warpproxy.congestion.model.delay import DelayModel
 from warpproxy.congestion.model.loss import LossModel
 from warpproxy.congestion.model.sampler import Sample
 from warpproxy.congestion.model.verdict import Judge
-from warpproxy.congestion.params import Params
+from warpproxy.congestion.params import INITIAL_PACKETS, Params
 
 
 @cython.cclass
@@ -26,6 +26,9 @@ class Estimates:
     verdict: Judge
     #: This is the first sample after an instant at which every proxy drains.
     is_drain_due: bool = False
+    #: Until then, a jitter this large would explain the queue that ended startup.
+    _doubt_until_s: float = 0
+    _doubt_jitter_s: float = 0
     _wall_s: float = 0
 
     def update(
@@ -52,6 +55,22 @@ class Estimates:
         capacity.update(sample, delay, free_rate, background, verdict)
         self._wall_s = sample.now_s + wall_offset_s
         self.is_drain_due = self._is_drain_due(self._wall_s)
+
+    def end_startup(self) -> None:
+        params, sample = self.params, self.sample
+        is_early = self.capacity.delivered_bytes < INITIAL_PACKETS**3 * sample.segment_bytes
+        self._doubt_until_s = sample.now_s + params.jitter_memory_s * is_early
+        known_s = params.beyond_jitters * sample.peak_jitter_s + params.shortest_sample_s
+        self._doubt_jitter_s = max(self.verdict.queue_s, known_s)
+
+    def was_startup_fooled(self) -> bool:
+        """Jitter takes many packets to show. The buffer's overflow would have been proof."""
+        sample, capacity = self.sample, self.capacity
+        if sample.now_s > self._doubt_until_s or sample.peak_jitter_s < self._doubt_jitter_s:
+            return False
+        few_bytes = 3 * INITIAL_PACKETS * sample.segment_bytes
+        few_bytes += self.params.tolerated_loss * capacity.delivered_bytes
+        return self.loss.claimed_bytes < few_bytes and not self.verdict.is_shallow
 
     def has_just_passed(self, period_s: float) -> bool:
         """This is the first sample after a multiple of the period on the wall clock."""

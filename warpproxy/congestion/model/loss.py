@@ -25,6 +25,8 @@ class LossModel:
     excess: float = 0
     #: The last sample's lost bytes, without an outage's.
     lost_bytes: float = 0
+    #: All that were taken for lost, and have not turned up since.
+    claimed_bytes: float = 0
     _packets: float = 0
     _ratio: float = 0
     _duplicated: float = 0
@@ -39,7 +41,6 @@ class LossModel:
     _most_ratio: float = 0
     _outage_bytes: float = 0
     _outage_until_s: float = 0
-    _claimed_bytes: float = 0
     _confirmed_bytes: float = 0
     #: When the sum of the claims was how much: its running minimum, oldest first.
     _claims: list[tuple[float, float]] = field(default_factory=list)
@@ -88,10 +89,10 @@ class LossModel:
     def _confirm(self, sample: Sample, wait_s: float) -> float:
         """The bytes that have now been missing for `wait_s`, and so were not just overtaken."""
         claims = self._claims
-        self._claimed_bytes += sample.lost_bytes
-        while claims and claims[-1][1] >= self._claimed_bytes:
+        self.claimed_bytes += sample.lost_bytes
+        while claims and claims[-1][1] >= self.claimed_bytes:
             claims.pop()
-        claims.append((sample.now_s, self._claimed_bytes))
+        claims.append((sample.now_s, self.claimed_bytes))
         while claims[0][0] < sample.now_s - wait_s:
             del claims[0]
         before_bytes, self._confirmed_bytes = self._confirmed_bytes, claims[0][1]

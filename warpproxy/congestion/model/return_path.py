@@ -55,4 +55,5 @@ class ReturnPath:
         # the way back's jitter would not compare, so only its queue is taken out.
         if self._stamped_ratio < _MOSTLY:
             wait_s = min(wait_s, usual_s + 2 * TICK_S)
-        return max(wait_s - TICK_S, 0) * self.is_trusted
+        # Another proxy's coarse clock passes for a growing wait, until that is plainly too long.
+        return min(max(wait_s - TICK_S, 0), most_s) * self.is_trusted

@@ -54,6 +54,8 @@ class Cruise(Mode):
             return Reason.FADING
         if not sample.is_fed:
             self._queue_fell_s = self._loss_fell_s = sample.now_s
+        elif model.was_startup_fooled():
+            return Reason.FALSE_START
         elif reason := self._loss_stays():
             return reason
         elif model.is_drain_due:

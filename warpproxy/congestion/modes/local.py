@@ -1,8 +1,9 @@
-"""Within the site the kernel runs Reno, unpaced, for as long as that does no harm."""
+"""Within the site the kernel runs Reno, unpaced, unless it meets a long queue or steady loss."""
 
 from dataclasses import dataclass
 
 from warpproxy.congestion.modes.mode import Mode
+from warpproxy.congestion.params import INITIAL_PACKETS
 from warpproxy.congestion.reasons import Reason
 
 
@@ -10,6 +11,9 @@ from warpproxy.congestion.reasons import Reason
 class Local(Mode):
     _calm_at_s: float = 0
     _fast_at_s: float = 0
+    #: Since the last loss, and how many samples with a loss have come close together.
+    _packets: float = 0
+    _bunches: int = 0
 
     def enter(self, reason: Reason) -> None:
         self._calm_at_s = self.model.sample.now_s
@@ -19,11 +23,22 @@ class Local(Mode):
         params, sample = model.params, model.sample
         if model.capacity.rate > params.local_rate:
             self._fast_at_s = sample.now_s
-        if not (model.verdict.is_congested and sample.hungry_flows):
+        # So near, the ACKs fit a sender to a short buffer sooner than any estimate could.
+        if not (model.verdict.queue_s > 2 * params.rough_s and sample.hungry_flows):
             self._calm_at_s = sample.now_s
         # One late sample is a busy processor.
         is_queued = sample.now_s - self._calm_at_s > sample.span_s
-        is_lossy = sample.lost_bytes > 0 or sample.marked_bytes > 0
         is_slow = sample.now_s - self._fast_at_s > params.drain_every_s
         self.rate, self.flight_s = model.capacity.rate, model.flight_s()
-        return Reason.TROUBLED if (is_queued or is_lossy) and is_slow else None
+        return Reason.TROUBLED if (self._keeps_losing() or is_queued) and is_slow else None
+
+    def _keeps_losing(self) -> bool:
+        """Reno's own losses come in one bunch as it starts, and seldom after that."""
+        params, sample = self.model.params, self.model.sample
+        self._packets += sample.delivered_bytes / sample.segment_bytes
+        if sample.lost_bytes > 0:
+            self._bunches = (
+                self._bunches + 1 if self._packets < 2 / params.assumed_background else 1
+            )
+            self._packets = 0
+        return self._bunches > INITIAL_PACKETS

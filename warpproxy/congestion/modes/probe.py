@@ -39,7 +39,8 @@ class Probe(Mode):
     def on_sample(self) -> Reason | None:
         model = self.model
         sample, verdict = model.sample, model.verdict
-        if verdict.is_lossy:
+        # So large a step would lose far more than chance does.
+        if verdict.is_lossy and verdict.excess_loss > self._has_paused * self._excess / 8:
             return Reason.LOST
         if model.is_drain_due and model.loss.background > model.params.tolerated_loss:
             return Reason.SCHEDULED

@@ -24,7 +24,8 @@ class Startup(Mode):
     _delivered_bytes: float = 0
 
     def enter(self, reason: Reason) -> None:
-        self._best_rate = self._grown_rate = self._flat_rounds = 0
+        self._best_rate = self.model.capacity.rate if reason is Reason.FALSE_START else 0
+        self._grown_rate = self._flat_rounds = 0
         self._lost_bytes = self._delivered_bytes = 0
 
     def on_sample(self) -> Reason | None:
@@ -41,13 +42,12 @@ class Startup(Mode):
         # A few packets cannot strain a link, whatever becomes of them.
         is_bulk = capacity.newest_rate * round_s > INITIAL_PACKETS * sample.segment_bytes
         is_strained = is_strained and (sample.is_fed or is_bulk)
-        # Until Linux has learned to wait for late packets it resends them, and so hides the jitter.
-        is_proof = is_strained and not sample.reordering
-        self._count_flat_rounds(max(flight_s, params.longest_sample_s), is_proof)
+        self._count_flat_rounds(max(flight_s, params.longest_sample_s), is_strained)
         # Growth against a buffer that overflows is taken from whoever backs off.
-        is_flooding = is_proof and overflows and delay.is_sure and is_bulk
+        is_flooding = overflows and delay.is_sure and is_bulk
         if self._has_lost_too_much() or is_flooding or self._flat_rounds >= params.flat_rounds:
             capacity.restore(self._plateau_rate(round_s))
+            model.end_startup()
             return Reason.FLAT
         initial_rate = INITIAL_PACKETS * sample.segment_bytes / round_s
         initial_rate *= max(sample.hungry_flows / STARTUP_GAIN, 1)
@@ -82,9 +82,13 @@ class Startup(Mode):
     def _count_flat_rounds(self, round_s: float, is_strained: bool) -> None:
         sample, capacity = self.model.sample, self.model.capacity
         self._best_rate = max(self._best_rate, capacity.newest_rate)
-        if sample.follows_pause:
+        if sample.follows_pause or not sample.is_fed:
+            # A wait for data is no part of the plateau.
             self._grown_at_s, self._grown_bytes = sample.now_s, capacity.delivered_bytes
-        elif self._best_rate >= self.model.params.growth * self._grown_rate:
+        if (
+            not sample.follows_pause
+            and self._best_rate >= self.model.params.growth * self._grown_rate
+        ):
             self._grown_at_s, self._grown_bytes = sample.now_s, capacity.delivered_bytes
             self._grown_rate, self._flat_rounds = self._best_rate, 0
             self._round_ends_s, self._was_strained = sample.now_s + round_s, False

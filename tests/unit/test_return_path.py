@@ -11,17 +11,20 @@ WRAP_US = 2**32
 
 
 class Flow:
-    def __init__(self, offset_ms=12345, ticks_per_s=1000.0):
+    def __init__(self, offset_ms=12345, ticks_per_s=1000.0, jitter_s=0):
         self.model, self.now_s = ReturnPath(), 100.0
         self._offset_ms, self._ticks_per_s = offset_ms, ticks_per_s
+        self._jitter_s, self.rounding_ms = jitter_s, 0
 
     def ack(self, out_s=0.0, back_s=0.0, *, usual_s=0.0, is_stamped=True):
         """The wait that is read from a packet that queued for so long each way."""
         self.now_s += 0.0083
         rtt_s = 2 * ONE_WAY_S + out_s + back_s
         stamp_ms = int((self.now_s - ONE_WAY_S - back_s) * self._ticks_per_s) + self._offset_ms
+        stamp_ms |= self.rounding_ms
         forward_us = (stamp_ms * 1000 - round((self.now_s - rtt_s) * 1e6)) % WRAP_US | 1
-        return self.model.wait_s(self.now_s, rtt_s, forward_us * 1e-6 * is_stamped, usual_s, 0)
+        forward_s = forward_us * 1e-6 * is_stamped
+        return self.model.wait_s(self.now_s, rtt_s, forward_s, usual_s, self._jitter_s)
 
     def run(self, count, **options):
         return [self.ack(**options) for _ in range(count)]
@@ -60,3 +63,10 @@ def test_without_a_timestamp_the_usual_wait_holds_while_the_rtt_allows():
 
 def test_a_new_flow_takes_up_the_wait_of_its_path():
     assert Flow().ack(back_s=0.07, usual_s=0.07) == pytest.approx(0.07)
+
+
+def test_another_proxys_coarse_clock_is_no_wait():
+    flow = Flow(jitter_s=0.04)
+    flow.run(10)
+    flow.rounding_ms = 511
+    assert max(flow.run(200)) == 0

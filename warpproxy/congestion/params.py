@@ -74,7 +74,7 @@ class Params:
     # --- The law.
     #: The queue's error is removed over this many lags. Fewer would ring.
     response_lags: float = 2
-    #: The capacity is a mean over this many of the level's windows. A third while we send too much.
+    #: The capacity is a mean over this many of the level's windows. A third when plainly wrong.
     capacity_windows: float = 4.5
     #: How much of the jitter is taken out of delivery's timing. With all, the level's lag rings.
     dejitter: float = 0.7

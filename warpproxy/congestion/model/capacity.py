@@ -52,8 +52,10 @@ class CapacityModel:
         window_s: float = delay.window_s
         if delay.is_sure:
             window_s = min(window_s, sample.jitter_s + 2 * delay.interval_s)
-        # Its noise goes straight into the queue, so it is quick only when it is plainly too high.
-        if delay.is_sure or verdict.is_lossy or verdict.queue_s > 2 * verdict.target_queue_s:
+        # Its noise goes straight into the queue, so it is quick only when it is plainly wrong.
+        is_high: bool = verdict.is_lossy or verdict.queue_s > 2 * verdict.target_queue_s
+        is_low: bool = not verdict.is_full and self.newest_rate > params.growth * self.rate
+        if delay.is_sure or is_high or is_low:
             window_s /= 3
         # Two filters in a row, so that the error in one sample's ends cancels.
         memory_s: float = delay.base_rtt_s / 2 + params.capacity_windows * window_s

@@ -122,7 +122,7 @@ class Judge:
         is_fresh: bool = sample.is_fed or sample.follows_pause
         rise_s: float = inf if is_fresh else sample.span_s / params.loss_rounds
         # The lowest delays favour the queue's own low points.
-        unseen_s: float = min(delay.error_s, max(self.queue_s, 0)) / 2
+        unseen_s: float = min(delay.error_s, max(self.queue_s, 0)) / 4
         self.standing_s = min(self.queue_s + unseen_s, self.standing_s + rise_s)
         # A lone burst's delays only rise, so the packets that overtake are its one sign of jitter.
         is_overtaken: bool = sample.reordering > 0 and not sample.is_fed

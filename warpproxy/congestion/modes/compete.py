@@ -112,7 +112,7 @@ class Compete(Mode):
             return
         # Whoever causes a flood, we take no part in it.
         holds = self._rivals.is_heedless and model.loss.excess < params.max_loss
-        if self._losses > max(3 * params.tolerated_loss * self._packets, INITIAL_PACKETS / 4):
+        if self._losses > max(1.5 * params.tolerated_loss * self._packets, INITIAL_PACKETS / 4):
             self._rivals.on_burst(sample.now_s)
         if not holds and self._lost_at_s - self._backed_off_s > round_s:
             self._back_off(self._packets)

@@ -11,9 +11,10 @@ from warpproxy.congestion.reasons import Reason
 class Local(Mode):
     _calm_at_s: float = 0
     _fast_at_s: float = 0
-    #: Since the last loss, and how many samples with a loss have come close together.
+    #: Since the last loss, and how many bunches of losses have come close together.
     _packets: float = 0
     _bunches: int = 0
+    _bunch_at_s: float = 0
 
     def enter(self, reason: Reason) -> None:
         self._calm_at_s = self.model.sample.now_s
@@ -33,12 +34,14 @@ class Local(Mode):
         return Reason.TROUBLED if (self._keeps_losing() or is_queued) and is_slow else None
 
     def _keeps_losing(self) -> bool:
-        """Reno's own losses come in one bunch as it starts, and seldom after that."""
+        """Reno's own losses come in bunches, with many packets between them."""
         params, sample = self.model.params, self.model.sample
         self._packets += sample.delivered_bytes / sample.segment_bytes
-        if sample.lost_bytes > 0:
-            self._bunches = (
-                self._bunches + 1 if self._packets < 2 / params.assumed_background else 1
-            )
-            self._packets = 0
+        if sample.lost_bytes <= 0:
+            return False
+        if self._packets > 2 / params.assumed_background:
+            self._bunches = 0
+        if sample.now_s - self._bunch_at_s > params.longest_sample_s:
+            self._bunches, self._bunch_at_s = self._bunches + 1, sample.now_s
+        self._packets = 0
         return self._bunches > INITIAL_PACKETS

@@ -104,7 +104,7 @@ class Path:
         self.proven_rate = max(self.proven_rate, self.rate)
         # Only a wait that lasts is a queue. The window has other room for jitter.
         rise_s: float = self._lowest_s - self._delay_s - self.return_s
-        self.return_s += min(rise_s, rise_s * span_s / round_s)
+        self.return_s += min(rise_s, rise_s * min(span_s / round_s, 1))
         weight: float = self._delivered_bytes * (is_timed and not is_lone) + 1
         if is_shared and model.delay.lag_s and is_timed:
             weight *= self._compare(0 if is_lone else span_s, round_s)

@@ -182,3 +182,11 @@ def test_a_light_sender_is_not_called_congested_for_its_own_bursts():
         simulation.advance(1)
         verdicts.append(simulation.paths(proxy)[0].verdict)
     assert set(verdicts[3:]) == {Verdict.CLEAR}
+
+
+def test_a_far_path_whose_first_rtt_is_a_freak_does_not_stay_local():
+    link = {"rtt": 20, "buf": 20, "jitter": 15, "hold": 30}
+    runs = [play(link, seed=seed, duration_s=3) for seed in range(1, 61)]
+    freaks = [run for run in runs if any(path.state == "local" for _, path in run.statuses)]
+    assert freaks
+    assert all(run.statuses[-1][1].state != "local" for run in freaks)

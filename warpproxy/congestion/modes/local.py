@@ -25,7 +25,8 @@ class Local(Mode):
         if model.capacity.rate > params.local_rate:
             self._fast_at_s = sample.now_s
         # So near, the ACKs fit a sender to a short buffer sooner than any estimate could.
-        if not (model.verdict.queue_s > 2 * params.rough_s and sample.hungry_flows):
+        # A longer delay is a queue, or shows that the first RTT was a freak.
+        if not (sample.delay_s > 2 * params.rough_s and sample.hungry_flows):
             self._calm_at_s = sample.now_s
         # One late sample is a busy processor.
         is_queued = sample.now_s - self._calm_at_s > sample.span_s

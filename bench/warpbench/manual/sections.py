@@ -54,7 +54,7 @@ SECTIONS = {
     ),
     "kcptun": Section(
         [f"run scorecard -r {_KCPTUN_ROWS} -c warp,kcptun -s 1"],
-        {"kcptun": partial(block, run_tables.comparison)},
+        {"kcptun": partial(block, run_tables.comparison, contenders=("warp", "kcptun"))},
     ),
     "workloads": Section(
         ["run workloads --minimal"],

@@ -5,6 +5,7 @@ import pytest
 
 from support import packets
 from support.packets import ENDS, MS
+from warpproxy.capture.timestamps import TICK_MS
 from warpproxy.packets import _resequencer
 from warpproxy.packets._resequencer import Protocol, Resequencer
 from warpproxy.packets._stage import Output, Source
@@ -134,6 +135,33 @@ def test_a_repair_waits_only_until_new_data_has_stopped_for_a_hold(silence_ms):
     assert rig.feed(repair, 9, silence_ms) == ([9] if silence_ms == 15 else [])
     rig.wait(15 - silence_ms)
     assert rig.stage.totals()["held_bytes"] == 0
+
+
+def test_another_proxy_is_not_kept_waiting_and_is_soon_left_to_the_kernel():
+    rig = Rig(Protocol.TCP)
+    rig.teach(tcp)
+
+    def coarse(number):
+        return packets.segment(100 * number, timestamp=2 * number | TICK_MS - 1)
+
+    for number in range(1200, 1240):
+        rig.feed(coarse(number), after_ms=2)
+    assert rig.hold_ms
+    for number in range(1240, 7000, 2):
+        assert rig.feed(coarse(number + 1), 1, after_ms=2) == [1]
+        assert rig.feed(coarse(number), 2, after_ms=2) == [2]
+    assert not rig.hold_ms
+
+
+def test_a_fine_clock_that_looks_coarse_for_one_tick_is_still_put_in_order():
+    rig = Rig(Protocol.TCP)
+    rig.teach(tcp)
+    for tick in (3, 4):
+        first = 1200 + 10 * (tick - 3)
+        for offset in range(9, -1, -1):
+            segment = packets.segment(100 * (first + offset), timestamp=tick * TICK_MS - 1)
+            assert rig.feed(segment, offset, after_ms=1) == ([] if offset else list(range(10)))
+        rig.feed(packets.segment(100 * first, timestamp=tick * TICK_MS), after_ms=TICK_MS - 10)
 
 
 def test_nothing_with_an_older_timestamp_follows_a_repair():

@@ -7,6 +7,9 @@ for longer than the peer's packets have lately been late. Nothing is copied, cha
     peer     the address that streams come from. They share its measured lateness.
     repair   a TCP segment that was sent again, for a gap that was given up. It waits for the data
              that it has overtaken: after its newer timestamp, the receiver's PAWS would drop that.
+
+TCP from another warpproxy is left alone. It does not slow down for reordering, so a hold would only
+delay its repairs. Its coarse clock gives it away.
 """
 
 cimport cython
@@ -36,6 +39,8 @@ cpdef enum:
     MAX_STREAMS = 4096
     MAX_HELD_PACKETS = 8192
     MAX_HELD_BYTES = 32 << 20
+    # A coarse clock has all these bits set: one less than timestamps.TICK_MS.
+    COARSE_BITS = 511
 
 cdef enum:
     PEER_IDLE_S = 30
@@ -114,6 +119,8 @@ cdef struct Stream:
     Held *repairs
     int64_t repairs_due_ns
     bint is_waiting
+    # Since when every timestamp has been coarse, or 0.
+    int64_t coarse_since_ns
     uint64_t gap_count
     Gap gaps[GAPS]
 
@@ -216,6 +223,10 @@ cdef class Resequencer(Stage):
             self._over_limit += 1
             self.pass_untouched(arrival)
             return
+        if self._is_from_proxy(now_ns, stream, &place):
+            self._let_pass(now_ns, stream, &place)
+            self.pass_untouched(arrival)
+            return
         self._measure(now_ns, stream, &place)
         # While packets were only sampled, the others went on unseen.
         if arrival.source != QUEUE or not stream.is_queued:
@@ -284,10 +295,30 @@ cdef class Resequencer(Stage):
         stream.entry.until_ns = now_ns + <int64_t>STREAM_IDLE_S * NS_PER_S
         return stream
 
-    cdef void _measure(self, int64_t now_ns, Stream *stream, const Place *place) noexcept nogil:
+    cdef bint _is_from_proxy(
+        self, int64_t now_ns, Stream *stream, const Place *place
+    ) noexcept nogil:
+        """Any clock looks coarse for one tick, and jitter spreads that tick's packets."""
+        if place.timestamp & COARSE_BITS != COARSE_BITS:
+            stream.coarse_since_ns = 0
+            return False
+        stream.coarse_since_ns = stream.coarse_since_ns or now_ns
+        return now_ns - stream.coarse_since_ns > self._max_hold_ns
+
+    cdef void _let_pass(self, int64_t now_ns, Stream *stream, const Place *place) noexcept nogil:
+        """It counts as in order, so that a peer with no other streams is left to the kernel."""
+        self._count(now_ns, stream.peer)
+        if is_before(stream.highest, place.end):
+            stream.highest = place.end
+        self._release_up_to(stream, stream.highest)
+
+    cdef void _count(self, int64_t now_ns, Peer *peer) noexcept nogil:
         self._counts.packets += 1
-        stream.peer.counts.packets += 1
-        note_packet(&stream.peer.lateness, now_ns)
+        peer.counts.packets += 1
+        note_packet(&peer.lateness, now_ns)
+
+    cdef void _measure(self, int64_t now_ns, Stream *stream, const Place *place) noexcept nogil:
+        self._count(now_ns, stream.peer)
         if is_before(place.start, stream.highest):
             self._measure_late(now_ns, stream, place)
         else:

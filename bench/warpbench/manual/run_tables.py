@@ -15,7 +15,7 @@ from warpbench.scenario import load_scenarios
 from warpbench.targets import check_targets
 
 _COMPARED = (JUDGED, "bbr", "cubic")
-_HEADLINES = {
+HEADLINES = {
     "reorder-loss": "5 ms of reordering jitter, 0.5% loss",
     "wander": "wandering delay",
     "long-haul": "150 ms with jitter and loss",
@@ -61,7 +61,7 @@ def comparison(results: Results) -> list[Summary]:
 def headline(results: Results) -> list[Summary]:
     """Fixed rows, and the row on which we do worst beside direct TCP."""
     table = Summary("", ["Mbit/s, on a 100 Mbit/s link", "CUBIC", "BBR", "warpproxy"], 1)
-    labels = {name: label for name, label in _HEADLINES.items() if name in results.scenarios}
+    labels = {name: label for name, label in HEADLINES.items() if name in results.scenarios}
     ratios = _of_best_direct(results)
     if ratios and ratios[worst := min(ratios, key=ratios.__getitem__)] < 1:
         scenario = results.scenarios[worst]

@@ -35,14 +35,17 @@ def _plain(name: str, draw: Draw, *commands: str) -> dict[str, Section]:
 
 _SPLIT = ("proxy-bbr", "proxy-cubic", "warp")
 _KCPTUN_ROWS = "clean,reorder-loss,in-order-loss,policer,beside-cubic,long-haul"
-_TRAINING = "training run --master-delay 5"
+_TRAINING = "training run -c bbr,warp"
+_SWEEP = "training sweep --steps 3 --seconds 2 --jitter 0.02,0.5,2,5 --network"
+# Never used in tuning.
+_FRESH = "--random-seed 53 -s 1"
 
 SECTIONS = {
     "scorecard": Section(
         [
-            "run scorecard --minimal",
-            "run scorecard -c bbr,cubic -s 1",
-            "run scorecard -r reorder,reorder-loss -c proxy-cubic,proxy-bbr",
+            "run scorecard --minimal -s 1",
+            f"run scorecard -r {','.join(run_tables.HEADLINES)} -c bbr,cubic -s 1",
+            "run scorecard -r reorder-loss -c proxy-cubic,proxy-bbr -s 1",
         ],
         {
             "scorecard": partial(block, run_tables.comparison, bundled="scorecard"),
@@ -53,21 +56,21 @@ SECTIONS = {
         },
     ),
     "kcptun": Section(
-        [f"run scorecard -r {_KCPTUN_ROWS} -c warp,kcptun -s 1"],
+        [f"run scorecard -r {_KCPTUN_ROWS} -c warp,kcptun -s 1 -d 15"],
         {"kcptun": partial(block, run_tables.comparison, contenders=("warp", "kcptun"))},
     ),
     "workloads": Section(
-        ["run workloads --minimal"],
+        ["run workloads --minimal -s 1"],
         {"workloads": partial(block, run_tables.comparison, bundled="workloads")},
     ),
     "transfers": Section(
         ["run transfers --minimal -s 1"],
         {"transfers": partial(block, run_tables.transfers, bundled="transfers")},
     ),
-    **_drawn("random", "run --random 30 --minimal -s 1"),
-    **_drawn("crowds", "run --crowds 20 --minimal -s 1"),
-    **_drawn("random-simulated", "simulate --random 500 -s 1"),
-    **_drawn("crowds-simulated", "simulate --crowds 200 -s 1"),
+    **_drawn("random", f"run --random 30 {_FRESH} --minimal -d 10"),
+    **_drawn("crowds", f"run --crowds 20 {_FRESH} --minimal -d 12"),
+    **_drawn("random-simulated", f"simulate --random 500 {_FRESH}"),
+    **_drawn("crowds-simulated", f"simulate --crowds 200 {_FRESH}"),
     **_plain(
         "ablation",
         run_tables.ablation,
@@ -79,23 +82,26 @@ SECTIONS = {
     **_plain("fidelity-random", other_tables.saved, f"fidelity {FILES_OF}random"),
     **_plain("control-cost", other_tables.saved),
     **_plain("groups", other_tables.saved),
-    **_plain("relay", other_tables.relay, "relay -d 0.7"),
+    **_plain("relay", other_tables.relay, "relay -d 0.7 --rounds 5"),
     **_plain("packets", other_tables.packets, "packets --seed 1"),
     **_plain("packet-cost", other_tables.saved),
-    **_plain("deployments", other_tables.deployments),
+    **_plain("deployments", other_tables.deployments, "deployments --seed 1"),
     **_plain(
         "ipsec", other_tables.deployments, f"{GUEST} deployments ipsec-direct ipsec -d 15 --seed 1"
     ),
     **_plain(
         "training",
         other_tables.training,
-        *(f"{_TRAINING} --ranks {ranks} --steps 3" for ranks in (2, 4)),
-        *(f"{_TRAINING} --ranks {ranks} --job ddp --size-mb 2" for ranks in (2, 4)),
+        f"{_TRAINING} --ranks 2",
+        f"{_TRAINING} --ranks 4 --job ddp --size-mb 2 --steps 10",
+    ),
+    **_plain(
+        "training-sweep", other_tables.training, f"{_SWEEP} cross-cloud", f"{_SWEEP} data-centre"
     ),
     **_plain("soak", other_tables.saved, "soak --rate 50"),
     "netem": Section(
         [
-            f"{GUEST} run netem --link {kind} -c warp,bbr,cubic -s 1"
+            f"{GUEST} run netem --link {kind} -c warp,bbr,cubic -s 1 -d 12"
             for kind in ("netem", "emulator")
         ],
         {

@@ -136,6 +136,7 @@ def test_the_longest_prefix_decides(hosts):
     paths = [
         {"network": "10.0.0.0/8", "timestamps": "auto"},
         {"network": "10.0.0.2/32", "timestamps": "keep"},
+        {"network": "10.0.0.3/32", "max_loss": "5%"},  # sets none, so the /8 decides
         {"network": "fd00::/8", "timestamps": "strip"},
     ]
     load(here, timestamps="keep", path=paths)

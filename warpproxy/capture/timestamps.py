@@ -142,9 +142,9 @@ def _for_peers(config: Config, setting: str, peer: str, action: str) -> Iterator
     is_default = config.timestamps == setting
     for version, ip in _FAMILIES.items():
         exceptions = ranges_by_value(
-            (path.network, ((path.timestamps or config.timestamps) == setting) != is_default)
+            (path.network, (path.timestamps == setting) != is_default)
             for path in config.path
-            if path.network.version == version
+            if path.timestamps and path.network.version == version
         ).get(True)
         if exceptions:
             yield f"{ip} {peer} {{ {', '.join(exceptions)} }} {'return' if is_default else action}"

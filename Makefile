@@ -84,7 +84,7 @@ FIGURES ?= results/figures
 figures:
 	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) \
 		--optional busybox-static cpio iperf3 libgtp6 libosmoctrl0 libosmovty9 libsodium23 \
-		ngtcp2-client ngtcp2-server qemu-system-x86 wireguard-go wireguard-tools \
+		kcptun ngtcp2-client ngtcp2-server qemu-system-x86 wireguard-go wireguard-tools \
 		--unpack osmo-ggsn --unpack-whole haproxy nginx libnginx-mod-stream
 	scripts/awake .venv/bin/warpbench figures $(FIGURES) --measure $(ARGS)
 

@@ -119,7 +119,7 @@ class Lifecycle:
                 if fixed := list(self._runtime.config.changes_needing_restart(config)):
                     raise WarpproxyError(
                         f"{', '.join(fixed)} can change only in a new process: send SIGUSR2, "
-                        "which starts one and keeps the flows"
+                        "which starts one and keeps the flows (captured ones only in the same mode)"
                     )
                 await self._apply(config)
             except WarpproxyError as error:

@@ -8,7 +8,7 @@ services:
     ports:
       - "8080:80"
     sysctls:
-      # The proxy's window is bounded by these.
+      # They bound the proxy's window unless it has the host's CAP_NET_ADMIN.
       net.ipv4.tcp_wmem: "4096 16384 33554432"
       net.ipv4.tcp_rmem: "4096 131072 33554432"
 

@@ -52,7 +52,7 @@ spec:
               cpu: 100m
               memory: 128Mi
             # No CPU limit: throttling adds the very jitter that the proxy is there to ride out.
-            # Socket buffers count as memory, up to 64 MB for each fast flow.
+            # Socket buffers count as memory, by default up to about a quarter of the limit.
             limits:
               memory: 1Gi
           volumeMounts:

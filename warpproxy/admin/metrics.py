@@ -57,7 +57,7 @@ class _ProxyCollector(Collector):
         )
         yield _gauge(
             "timestamps_fallback",
-            "1 if TCP timestamps should be stripped and cannot be.",
+            "1 if the rules for TCP timestamps are wanted and cannot be loaded.",
             self._runtime.timestamps_problem is not None,
         )
 

@@ -13,7 +13,7 @@ namespaceSelector: {}
 env: {}
 
 # No CPU limit: throttling adds the very jitter that the proxy is there to ride out.
-# Socket buffers count as memory, up to 64 MB for each fast flow.
+# Socket buffers count as memory, by default up to about a quarter of the limit.
 resources:
   requests:
     cpu: 100m

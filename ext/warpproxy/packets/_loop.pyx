@@ -65,6 +65,7 @@ cdef class Loop:
     def run(self):
         cdef int index
         with nogil:
+            linux.prctl(linux.PR_SET_NAME, <unsigned long><char *>b"warp-packets")
             while self._wait(self._run_timers()):
                 if self._watched[MAX_STAGES].revents:
                     self._receive()

@@ -4,6 +4,13 @@ from posix.time cimport timespec
 from posix.uio cimport iovec
 
 
+cdef extern from "<sys/prctl.h>" nogil:
+    enum:
+        PR_SET_NAME
+
+    int prctl(int option, unsigned long value)
+
+
 cdef extern from "<sys/socket.h>" nogil:
     enum:
         AF_INET, AF_INET6, MSG_DONTWAIT

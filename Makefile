@@ -78,7 +78,7 @@ test-fleet:
 		--unpack-whole keepalived
 	.venv/bin/pytest -rap tests/fleet/check_failover.py tests/fleet/check_scale_out.py $(ARGS)
 
-# The measured tables of README.md and docs/. It measures what FIGURES lacks, which for every section
+# The measured tables and plots of README.md and docs/. It measures what FIGURES lacks, which for every section
 # takes hours. ARGS names sections. The section `training` needs `uv pip install torch` first.
 FIGURES ?= results/figures
 figures:
@@ -87,6 +87,10 @@ figures:
 		kcptun ngtcp2-client ngtcp2-server qemu-system-x86 wireguard-go wireguard-tools \
 		--unpack osmo-ggsn --unpack-whole haproxy nginx libnginx-mod-stream
 	scripts/awake .venv/bin/warpbench figures $(FIGURES) --measure $(ARGS)
+	set -- $(FIGURES)/training-sweep/*.json; [ ! -e "$$1" ] || \
+		.venv/bin/warpbench training report "$$@" --plot docs/images/training-sweep.svg >/dev/null
+	set -- $(FIGURES)/scorecard/*minimal*.json; [ ! -e "$$1" ] || \
+		.venv/bin/python -m scripts.plot_run "$$1" jitter-and-steps >docs/images/controller-run.svg
 
 # dist/: the sdist, manylinux wheels for each Python, and a .deb. uv fetches the Pythons.
 release:

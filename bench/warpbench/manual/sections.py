@@ -82,7 +82,7 @@ SECTIONS = {
     **_plain("fidelity-random", other_tables.saved, f"fidelity {FILES_OF}random"),
     **_plain("control-cost", other_tables.saved),
     **_plain("groups", other_tables.saved),
-    **_plain("relay", other_tables.relay, "relay -d 0.7 --rounds 5"),
+    **_plain("relay", other_tables.relay, "relay -d 1 --rounds 11"),
     **_plain("packets", other_tables.packets, "packets --seed 1"),
     **_plain("packet-cost", other_tables.saved),
     **_plain("deployments", other_tables.deployments, "deployments --seed 1"),

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from warpbench.errors import BenchError
 from warpbench.manual import pages
 from warpbench.manual.cli import command
-from warpbench.manual.sections import SECTIONS
+from warpbench.manual.sections import PRINTED, SECTIONS, Section
 from warpbench.results import Results
 from warpbench.scenario import Scenario
 from warpbench.sim.runs import simulated_run
@@ -73,3 +73,23 @@ def test_runs_of_two_commits_are_refused_and_other_sections_ignore_them():
     with pytest.raises(BenchError, match="no results"):
         figures("relay")
     assert pages.read_pages(Path()) == before
+
+
+def measure_printed(monkeypatch, script):
+    Path("check.py").write_text(script)
+    section = Section([f"{PRINTED} python check.py"], SECTIONS["gain"].blocks)
+    monkeypatch.setitem(SECTIONS, "gain", section)
+    return figures("gain", "--measure")[Path("docs/gain.md")]
+
+
+def test_what_a_check_prints_is_shown_even_if_it_fails_and_is_measured_once(monkeypatch):
+    monkeypatch.setattr("warpbench.results.measured_commit", lambda: "1111111")
+    page = measure_printed(monkeypatch, "print('a ratio of 2'); exit(3)")
+    assert "$ python check.py\na ratio of 2\n(failed, with status 3)\n```\n\nCommit 1111111" in page
+    assert measure_printed(monkeypatch, "print('another ratio')") == page
+
+
+def test_a_check_that_could_not_run_leaves_no_result(monkeypatch):
+    with pytest.raises(BenchError, match="printed nothing, and ended with status 1"):
+        measure_printed(monkeypatch, "exit('PyTorch is missing')")
+    assert not list(Path("raw").rglob("*.json"))

@@ -4,13 +4,17 @@ import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+from typing import IO
 
 import click
 
 from warpbench.errors import BenchError
 from warpbench.manual import sources
-from warpbench.manual.sections import FILES_OF, GUEST, Section
+from warpbench.manual.sections import FILES_OF, GUEST, PRINTED, Section
+from warpbench.manual.transcripts import Transcript
+from warpbench.results import Machine, check_writable, write_whole
 
 # The guest's default processor has no AES instructions, which IPsec needs to keep up.
 _IN_GUEST = ["env", "GUEST_QEMU_ARGS=-cpu Westmere", "scripts/guest.sh", "--virtual-time"]
@@ -30,7 +34,10 @@ def measure_missing(section: Section, directory: Path, traces: Path | None) -> N
             words += ["--traces", str(traces)]
         if words[-1].startswith(FILES_OF):
             words[-1:] = map(str, sources.files_in(directory.with_name(words[-1][1:])))
-        if words[0] == "run":
+        if words[0] == PRINTED:
+            if not done.exists():
+                _transcribe(words[1:], done)
+        elif words[0] == "run":
             if not is_in_guest and (earlier := sources.load_runs(sources.files_in(directory))):
                 sources.merged(earlier).save(done)  # so that no file's runs are made again
             _call([*program, *words, "--resume", "-o", str(done)])
@@ -40,17 +47,35 @@ def measure_missing(section: Section, directory: Path, traces: Path | None) -> N
             partial.rename(done)
 
 
+def _transcribe(words: list[str], output: Path) -> None:
+    check_writable(output)
+    with tempfile.TemporaryFile("w+") as stdout:
+        status = _status_of([str(Path(sys.executable).with_name(words[0])), *words[1:]], stdout)
+        stdout.seek(0)
+        printed = stdout.read()
+    if not printed:
+        raise BenchError(f"its command printed nothing, and ended with status {status}")
+    if status:
+        # A check that ran and failed is a result, and the manual shows it.
+        printed += f"(failed, with status {status})\n"
+    transcript = Transcript(command=words, machine=Machine.this(), printed=printed)
+    write_whole(output, transcript.model_dump_json(indent=1))
+
+
 def _call(words: list[str]) -> None:
+    if status := _status_of(words):
+        raise BenchError(f"its command ended with status {status}")
+
+
+def _status_of(words: list[str], stdout: IO[str] | None = None) -> int:
     click.echo(f"+ {shlex.join(words)}", err=True)
     # On Ctrl-C subprocess.run would kill the child before it has cleaned up.
-    with subprocess.Popen(words) as child:
+    with subprocess.Popen(words, stdout=stdout) as child:
         try:
-            status = child.wait()
+            return child.wait()
         except KeyboardInterrupt:
             _let_finish(child)
             raise
-    if status:
-        raise BenchError(f"its command ended with status {status}")
 
 
 def _let_finish(child: "subprocess.Popen[bytes]") -> None:

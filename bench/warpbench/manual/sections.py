@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from warpbench.manual import other_tables, run_tables
+from warpbench.manual import other_tables, run_tables, transcripts
 from warpbench.manual.run_tables import block
 from warpbench.report.summary import verdict_tables
 
@@ -13,6 +13,8 @@ Draw = Callable[[Sequence[Path]], str]
 
 #: Before a command: it runs under Debian 12's kernel, which has netem and ESP.
 GUEST = "guest"
+#: Before a command and its program's name: what it prints is its result.
+PRINTED = "printed"
 #: In a command, before a section's name: its files.
 FILES_OF = "@"
 
@@ -33,10 +35,15 @@ def _plain(name: str, draw: Draw, *commands: str) -> dict[str, Section]:
     return {name: Section(commands or [name], {name: draw})}
 
 
+def _printed(name: str, program: str, *arguments: str) -> dict[str, Section]:
+    return _plain(name, transcripts.block, *(f"{PRINTED} {program} {words}" for words in arguments))
+
+
 _SPLIT = ("proxy-bbr", "proxy-cubic", "warp")
 _KCPTUN_ROWS = "clean,reorder-loss,in-order-loss,policer,beside-cubic,long-haul"
 _TRAINING = "training run -c bbr,warp"
 _SWEEP = "training sweep --steps 3 --seconds 2 --jitter 0.02,0.5,2,5 --network"
+_GAIN_LINK = "rate=50 jitter=5 reorder=1 loss=0.5"
 # Never used in tuning.
 _FRESH = "--random-seed 53 -s 1"
 
@@ -98,6 +105,21 @@ SECTIONS = {
     **_plain(
         "training-sweep", other_tables.training, f"{_SWEEP} cross-cloud", f"{_SWEEP} data-centre"
     ),
+    **_printed(
+        "training-straggler",
+        "warpbench training straggler",
+        "jitter",
+        "congestion",
+        "slow-receiver",
+    ),
+    **_printed(
+        "gain",
+        "python -m warpbench.gain_check",
+        "rate=50",
+        _GAIN_LINK,
+        f"{_GAIN_LINK} --download --bytes 1000000",
+    ),
+    **_plain("esp", other_tables.packets, f"{GUEST} packets esp pair-esp --seed 1"),
     **_plain("soak", other_tables.saved, "soak --rate 50"),
     "netem": Section(
         [

@@ -75,6 +75,12 @@ def caption(files: Sequence[Source]) -> str:
     return f"Commit {commit}, {_how(files, _WHERE_SAVED)}."
 
 
+def short_caption(files: Sequence[Source]) -> str:
+    """For a block that shows its commands."""
+    commit = _one_commit({str(file.machine.commit) for file in files})
+    return f"Commit {commit}, on {_machines(files)}."
+
+
 def runs_caption(files: Sequence[Results], runs: Sequence[Run]) -> str:
     """Direct runs pass through no proxy, so they may be older than the rest."""
     commit = _one_commit({str(run.commit) for run in runs if run.contender not in _DIRECT})
@@ -98,17 +104,22 @@ def _one_commit(commits: Collection[str]) -> str:
 
 
 def _how(files: Sequence[Source], hidden_flags: str) -> str:
-    commands, machines = set(), set()
+    commands = set()
     for file in files:
         words = " ".join(["warpbench", *file.command])
         words = re.sub(rf" (({hidden_flags})[ =]\S+|--resume|--minimal|--check)", "", words)
         words = re.sub(r"--traces[ =]\S+", "--traces TRACES", words)
         words = re.sub(r"( \S+\.json)+", " FILES", words)
         commands.add(f"`{words}`")
-        machine = file.machine
+    return f"{', '.join(sorted(commands))}, on {_machines(files)}"
+
+
+def _machines(files: Sequence[Source]) -> str:
+    names = set()
+    for machine in (file.machine for file in files):
         kernel = ".".join(machine.kernel.split(".")[:2])
-        machines.add(f"{machine.cpus}-core {machine.architecture} with Linux {kernel}")
-    return f"{', '.join(sorted(commands))}, on {' and '.join(sorted(machines))}"
+        names.add(f"{machine.cpus}-core {machine.architecture} with Linux {kernel}")
+    return " and ".join(sorted(names))
 
 
 def _seeds(runs: Sequence[Run]) -> str:

@@ -71,9 +71,11 @@ def test_delay_jitter_and_loss(kind, reorder):
         assert third - first == pytest.approx(13.5, abs=4)
 
 
-def test_tcp_fills_the_rate_and_the_buffer(kind):
+# The proxy's socket is next to the link, where TCP small queues could hold the buffer empty.
+@pytest.mark.parametrize("contender", ["cubic", "proxy-cubic"])
+def test_tcp_fills_the_rate_and_the_buffer(kind, contender):
     scenario = Scenario(link=LinkSpec(rate_mbps=5, rtt_ms=10, buffer_ms=100), duration_s=2)
-    run = run_trial(Trial("", scenario, CONTENDERS["cubic"], 1, kind))
+    run = run_trial(Trial("", scenario, CONTENDERS[contender], 1, kind))
     assert (run.problems, run.algorithms) == ([], ["cubic"])
     assert 3.8 < run.figures.goodput_mbps < 4.85
     assert 25 < run.figures.queue_p95_ms <= 101

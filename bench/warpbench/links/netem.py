@@ -4,8 +4,7 @@
     data:                  loss, tbf >>                  delay >>
     ACKs:    << delay                    << tbf
 
-The qdiscs sit in a namespace of their own, where TCP cannot sense them through its own queue. The
-rate limiter is apart from netem, whose `limit` would count the packets in the delay line too.
+The rate limiter is apart from netem, whose `limit` would count the packets in the delay line too.
 """
 
 import threading
@@ -29,6 +28,9 @@ _FRAME_OVERHEAD = (
 _BOTTLENECK_HANDLE = 2
 _SAMPLE_S = 0.05
 _UNLIMITED = "limit 1000000"
+# A bridged packet stays charged to its socket, so TCP small queues would keep the buffer nearly
+# empty for a sender next to the link. netem orphans a packet only if it delays it.
+_ORPHAN = "delay 1us"
 
 
 def beyond_netem(spec: LinkSpec) -> list[str]:
@@ -85,10 +87,11 @@ class NetemLink(Link):
             if not spec.reorder:
                 delay += " rate 100gbit"  # with any rate, netem keeps packets in order
         commands = [
-            f"out root handle 1: netem {_UNLIMITED} loss {spec.loss_pct:f}%",
+            f"out root handle 1: netem {_UNLIMITED} {_ORPHAN} loss {spec.loss_pct:f}%",
             f"out parent 1: handle {_BOTTLENECK_HANDLE}: {tbf}",
             f"far root {delay}",
-            f"back root {tbf}",
+            f"back root handle 1: netem {_UNLIMITED} {_ORPHAN}",
+            f"back parent 1: {tbf}",
             f"near root {delay}",
         ]
         try:

@@ -1,8 +1,11 @@
 import time
 
+from support import wait_until
 from warpbench.contenders import CONTENDERS
 from warpbench.linkspec import LinkSpec
+from warpbench.traffic import Route, Traffic
 from warpbench.training.cluster import Cluster
+from warpbench.training.straggler import make_slow_receiver
 
 
 def test_a_round_trip_between_two_hosts_is_the_links_rtt(own_namespace):
@@ -16,3 +19,19 @@ def test_a_round_trip_between_two_hosts_is_the_links_rtt(own_namespace):
             client.connect((far.address, 80))
             assert 0.2 <= time.monotonic() - started_s < 0.39
             assert " cubic " in near.namespace.run("ss -ti")
+
+
+def test_the_slow_receivers_own_sidecar_does_not_cure_it(own_namespace):
+    link = LinkSpec.parse({"rate": 50, "rtt": 40})
+    with (
+        Cluster([link] * 2, CONTENDERS["auto"], seed=1) as cluster,
+        Traffic(cluster.links[0], seed=1) as traffic,
+    ):
+        near, far = cluster.hosts
+        make_slow_receiver(far)
+        received = traffic.receive(far.namespace, 80)
+        traffic.upload(Route(near.namespace, far.address, 80, "cubic"))
+        # Past start-up, in which any receiver's window is small.
+        wait_until(lambda: received and received[0].total_bytes > 2_000_000, timeout_s=20)
+        paths = cluster.sidecars[0].get_json(f"/api/v1/paths?peer={far.address}")["paths"]
+        assert [path["diagnosis"] for path in paths] == ["slow_receiver"]

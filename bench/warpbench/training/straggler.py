@@ -10,7 +10,7 @@ from warpbench.contenders import CONTENDERS
 from warpbench.linkspec import LinkSpec
 from warpbench.proxy_process import ProxyProcess, installed_script
 from warpbench.traffic import Route, Traffic
-from warpbench.training.cluster import Cluster
+from warpbench.training.cluster import Cluster, Host
 from warpbench.training.ranks import Ranks
 from warpbench.training.results import Workload
 
@@ -43,7 +43,7 @@ def faulty_job(fault: str, seed: int, seconds: float) -> Iterator[Cluster]:
         )
         bad = cluster.hosts[BAD_RANK]
         if fault == "slow-receiver":
-            bad.namespace.sysctl({"net.ipv4.tcp_rmem": _SMALL_BUFFER})
+            make_slow_receiver(bad)
         ranks = stack.enter_context(Ranks(cluster, workload.arguments()))
         ranks.wait(lambda: ranks.reports(0))
         if fault == "congestion":
@@ -55,6 +55,12 @@ def faulty_job(fault: str, seed: int, seconds: float) -> Iterator[Cluster]:
         until_s = time.monotonic() + seconds
         ranks.wait(lambda: time.monotonic() >= until_s)
         yield cluster
+
+
+def make_slow_receiver(host: Host) -> None:
+    host.namespace.sysctl({"net.ipv4.tcp_rmem": _SMALL_BUFFER})
+    # Its sidecar sizes its own buffers, and would cure the fault.
+    host.namespace.run([installed_script("warpproxy"), "drain"])
 
 
 def named_straggler(sidecar: ProxyProcess) -> dict[str, Any] | None:

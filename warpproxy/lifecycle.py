@@ -223,6 +223,8 @@ class Lifecycle:
             log.info("took %d flows over from process %d", count, predecessor.peer_pid)
         predecessor.close()
         self._runtime.shared_with_peer = False
+        for component in self._components:
+            component.on_taken_over()
 
 
 def path_limits(config: Config) -> list[PathLimit]:

@@ -86,6 +86,9 @@ class Component:
     def on_ready(self) -> None:
         """All have started, and the process is about to say so."""
 
+    def on_taken_over(self) -> None:
+        """The process that we replace takes no more connections."""
+
     async def reload(self, config: Config) -> None:
         """Apply a new config, or raise WarpproxyError having changed nothing.
 

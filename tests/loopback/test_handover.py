@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import select
 import signal
 import socket
 import threading
@@ -13,6 +14,7 @@ from support import require_root, run_script, wait_until
 from support.wires import (
     PUMPS,
     TIMEOUT_S,
+    Wire,
     assert_works,
     fill,
     forward_wire,
@@ -24,7 +26,7 @@ from support.wires import (
     send_and_end,
     unacknowledged_bytes,
 )
-from warpproxy.handover import HandoverError, Predecessor
+from warpproxy.handover import HandoverError, Predecessor, Successor, listen_for_successors
 from warpproxy.handover.channel import address_of
 
 BULK = payload(24 << 20)
@@ -75,6 +77,35 @@ def test_flows_in_every_state_survive(start_proxy, pump):
         assert_works(*wire.connect())
         flows = new.get_json("/api/v1/flows?limit=1000")["flows"]
         assert stalled_bytes in [flow["bytes_to_server"] for flow in flows]
+
+
+def test_a_client_that_woke_only_the_old_process_is_served(start_proxy):
+    """The test is the old process: it takes the one wake-up as it stops accepting."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as shared,
+        socket.create_server(("127.0.0.1", 0)) as target,
+        listen_for_successors() as door,
+        select.epoll() as poller,
+    ):
+        wire = Wire(target, shared.getsockname())
+        listen, to = (f"127.0.0.1:{sock.getsockname()[1]}" for sock in (shared, target))
+        poller.register(shared, select.EPOLLIN | select.EPOLLEXCLUSIVE)
+        woken = in_background(poller.poll, TIMEOUT_S)
+
+        def hand_over():
+            door.settimeout(TIMEOUT_S)
+            with contextlib.closing(Successor(door.accept()[0])) as successor:
+                successor.offer({f"forward {listen}": shared}, flow_count=0)
+                client = wire.dial()
+                assert woken.result(TIMEOUT_S)
+                successor.send({"kind": "done"})
+                successor.receive("received")
+            return client
+
+        handing_over = in_background(hand_over)
+        start_proxy("--forward", f"{listen}={to}", "--take-over", os.getpid())
+        with handing_over.result(TIMEOUT_S) as client, wire.accept() as server:
+            assert_works(client, server)
 
 
 def test_sigusr2_upgrades_in_place_and_tells_systemd(tmp_path, own_namespace):

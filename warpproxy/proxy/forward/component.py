@@ -26,6 +26,12 @@ class Forwarder(Component):
     async def start(self) -> None:
         await self.reload(self.runtime.config)
 
+    def on_taken_over(self) -> None:
+        # A client wakes one worker only, perhaps the old process's as it stopped accepting.
+        # Watching a listener anew finds whoever waits there.
+        for forward in self.runtime.config.forward:
+            self._serve(forward)
+
     async def reload(self, config: Config) -> None:
         self._open_listeners(config.forward)
         wanted = {forward.listen for forward in config.forward}

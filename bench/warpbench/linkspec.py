@@ -69,6 +69,8 @@ class LinkSpec(Table):
     pressure_ms: float = _option("pressure")
     burst_packets: float = _option("burst", most=10_000)
     tail_ms: float = _option("tail", most=1000)
+    late_pct: float = _option("late", most=100)
+    late_ms: float = _option("late_ms", most=10_000)
     routes: int = _option("routes", 1, least=1, most=64)
     spread_ms: float = _option("spread", most=10_000)
     cross_mbps: float = _option("cross", most=10_000)
@@ -103,6 +105,7 @@ class LinkSpec(Table):
             "outage_at needs outage": self.outage_from_ms and not self.outage_ms,
             "hold needs jitter": self.hold_ms and not self.jitter_ms,
             "routes and spread go together": (self.routes > 1) != bool(self.spread_ms),
+            "late and late_ms go together": bool(self.late_pct) != bool(self.late_ms),
             "burst needs loss": self.burst_packets and not self.loss_pct,
             "burst must be at least 1, and at least loss / (100 - loss)": self.burst_packets
             and (

@@ -15,6 +15,7 @@ BUNDLED = Path(__file__).parent / "scenarios"
 WARMUP_S = 3.0
 DEFAULT_CHURN_S = 3.0
 MOST_FLOWS = 512
+_MOST_LINKS = 64
 _DEFAULT_TRANSFER_KB = 1000
 _DELAY_LINE_KEYS = (
     *("rtt", "loss", "burst", "jitter", "reorder", "hold", "tail", "slot"),
@@ -53,6 +54,8 @@ class Scenario(Table):
     second_delay_line: LinkSpec | None = None
     second_link: LinkSpec | None = None
     far_link: LinkSpec | None = None
+    near: LinkSpec | None = None
+    far_sysctl: tuple[Annotated[str, Field(pattern=r"^net(\.[\w-]+)+=.+$")], ...] = ()
     freeze_s: tuple[NonNegativeFloat, PositiveFloat] | None = None
     stock_buffers: bool = False
     mtu: int = Field(default=MTU_BYTES, ge=1280, le=9000)
@@ -134,6 +137,8 @@ class Scenario(Table):
             and any((self.workload != "bulk", self.download, self.churn, self.freeze_s)),
             "separate needs peers, and excludes other lanes, links and traffic": self.separate
             and (self.peers == 1 or any((others, split, far, self.peer_rtts, self.download))),
+            f"separate takes at most {_MOST_LINKS} peers": self.separate
+            and self.peers > _MOST_LINKS,
             "police must hold one packet of this mtu": 0 < least_bucket_kb * 1000 < self.mtu,
         }
         refuse_broken(rules)
@@ -177,7 +182,7 @@ class Scenario(Table):
 
     @property
     def links(self) -> list[LinkSpec]:
-        return [link for link in (self.link, self.second_link, self.far_link) if link]
+        return [link for link in (self.link, self.second_link, self.far_link, self.near) if link]
 
     @property
     def pairs(self) -> int:
@@ -227,7 +232,7 @@ class Scenario(Table):
 
     def with_traces(self, directory: Path) -> Self:
         """The same scenario, its links' trace names resolved in `directory`."""
-        links = {"link": self.link, "second_link": self.second_link}
+        links = {"link": self.link, "second_link": self.second_link, "near": self.near}
         return self.model_copy(
             update={key: link.with_traces(directory) for key, link in links.items() if link}
         )

@@ -3,7 +3,7 @@
 The site routes between the two, and is where a proxy runs.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from ipaddress import IPv4Network
 from pathlib import Path
@@ -22,6 +22,7 @@ SITE_ADDRESS, SITE_ADDRESS_V6 = "10.200.0.1", "fd00:200::1"
 SERVER_ADDRESS, SERVER_ADDRESS_V6 = "10.201.0.2", "fd00:201::2"
 _SITE_WAN_ADDRESS, _SITE_WAN_ADDRESS_V6 = "10.201.0.1", "fd00:201::1"
 _MORE_PEERS = IPv4Network("10.203.0.0/16")
+_NEAR_SEED_OFFSET = 1 << 32  # so that the two links draw different losses
 _BUFFER_BYTES = 32 << 20
 _STOCK_BYTES = 6 << 20, 4 << 20  # to receive and to send
 
@@ -43,6 +44,12 @@ def tune(namespace: Namespace, *, ecn: bool = False, stock_buffers: bool = False
     )
 
 
+def _join_by_veth(client: End, site: End) -> None:
+    site.namespace.ip(veth_command(site.device, client.namespace, client.device))
+    site.bring_up()
+    client.bring_up()
+
+
 class Testbed:
     """Call `link.start()` before sending. The site's devices are lan0 and wan0."""
 
@@ -61,11 +68,17 @@ class Testbed:
         mtu_bytes: int = MTU_BYTES,
         stock_buffers: bool = False,
         data_to_client: bool = False,
+        near: LinkSpec | None = None,
     ) -> None:
-        """`stock_buffers` leaves the clients and the site with Linux's default limits."""
+        """`stock_buffers` leaves the clients and the site with Linux's default limits.
+
+        `near` is a link between the first client and the site, which starts with `link`.
+        """
         branches = branches or Branches.by_port(delay_lines, other_links)
         if kind == "netem" and mtu_bytes != MTU_BYTES:
             raise BenchError(f"netem is set up for an MTU of {MTU_BYTES}: use --link emulator")
+        if kind == "netem" and near:
+            raise BenchError("netem cannot do near: use --link emulator")
         if kind == "netem" and branches.specs:
             raise BenchError("netem cannot tell ports apart: use --link emulator")
         self._ecn = any(link.ecn_ms for link in (spec, *branches.links))
@@ -78,16 +91,23 @@ class Testbed:
             self.site.sysctl({"net.ipv4.ip_forward": 1})
             if self._ipv6:
                 self.site.sysctl({"net.ipv6.conf.all.forwarding": 1})
-            self.client = self.add_client()
-            near = self._end(self.site, "wan0", _SITE_WAN_ADDRESS, _SITE_WAN_ADDRESS_V6)
-            far = self._end(self.server, "wan0", SERVER_ADDRESS, SERVER_ADDRESS_V6)
-            if data_to_client:
-                near, far = far, near
+            way = -1 if data_to_client else 1
+            ends = [
+                self._end(self.site, "wan0", _SITE_WAN_ADDRESS, _SITE_WAN_ADDRESS_V6),
+                self._end(self.server, "wan0", SERVER_ADDRESS, SERVER_ADDRESS_V6),
+            ][::way]
             self.link: Link = self._resources.enter_context(
-                NetemLink(spec, near, far, warmup_s=warmup_s)
+                NetemLink(spec, *ends, warmup_s=warmup_s)
                 if kind == "netem"
-                else EmulatedLink(spec, seed, near, far, branches=branches, warmup_s=warmup_s)
+                else EmulatedLink(spec, seed, *ends, branches=branches, warmup_s=warmup_s)
             )
+
+            def join_by_near_link(*lan: End) -> None:
+                assert near
+                link = EmulatedLink(near, seed + _NEAR_SEED_OFFSET, *lan[::way])
+                self.link.before = self._resources.enter_context(link)
+
+            self.client = self.add_client(join_by_near_link if near else _join_by_veth)
             self._route(self.server, _SITE_WAN_ADDRESS, _SITE_WAN_ADDRESS_V6)
             self.server.ip(f"route add local {_MORE_PEERS} dev lo")
             self.site.ip(f"route add {_MORE_PEERS} via {SERVER_ADDRESS}")
@@ -95,14 +115,15 @@ class Testbed:
             self.close()
             raise
 
-    def add_client(self) -> Namespace:
+    def add_client(self, join: Callable[[End, End], None] = _join_by_veth) -> Namespace:
         """One more host behind the site, on a LAN of its own."""
         lan, client = self._lans, self._new_host(self._stock_buffers)
         self._lans += 1
         prefix, prefix_v6 = f"10.200.{lan}.", f"fd00:200:{lan}::"
-        self.site.ip(veth_command(f"lan{lan}", client, "eth0"))
-        self._end(self.site, f"lan{lan}", f"{prefix}1", f"{prefix_v6}1").bring_up()
-        self._end(client, "eth0", f"{prefix}2", f"{prefix_v6}2").bring_up()
+        join(
+            self._end(client, "eth0", f"{prefix}2", f"{prefix_v6}2"),
+            self._end(self.site, f"lan{lan}", f"{prefix}1", f"{prefix_v6}1"),
+        )
         self._route(client, f"{prefix}1", f"{prefix_v6}1")
         self.site.wait_for_devices()
         client.wait_for_devices()

@@ -79,8 +79,10 @@ class _Session:
                 mtu_bytes=scenario.mtu,
                 stock_buffers=scenario.stock_buffers,
                 data_to_client=bool(scenario.download),
+                near=scenario.near,
             )
         )
+        self._testbed.server.sysctl(dict(each.split("=", 1) for each in scenario.far_sysctl))
         self._link = self._testbed.link
         self._proxies = [resources.enter_context(proxy) for proxy in self._start_proxies()]
         self._tunnelled = trial.contender.name == "kcptun"

@@ -19,7 +19,7 @@ from warpbench._packet cimport Packet
 
 cdef enum:
     NS_PER_S = 1000000000
-    MAX_BOTTLENECKS = 4
+    MAX_BOTTLENECKS = 64
     MAX_FRAME_BYTES = 65600
     READ_BATCH = 64  # so that a flood on one side cannot hold up what is due on the other
     IDLE_NS = 20000000  # how soon an idle loop notices stop()

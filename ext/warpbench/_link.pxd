@@ -28,6 +28,7 @@ cdef struct Lane:
     double later_delay_ns
     int64_t later_from_ns
     double jitter_ns, tail_ns, spread_ns
+    double late_chance, late_ns
     const int64_t *recorded_ms
     int64_t recorded_count, recorded_first
     int routes
@@ -36,7 +37,7 @@ cdef struct Lane:
     int64_t last_due_ns
     Episodes stalls
     # One stream each, so that stalls and wander are the same whatever traffic meets them.
-    uint64_t loss_random, jitter_random, tail_random
+    uint64_t loss_random, jitter_random, tail_random, late_random
     PyObject *far_bottleneck
 
 

@@ -18,7 +18,9 @@ from warpbench._arrays cimport grown
 from warpbench._bottleneck cimport Bottleneck
 from warpbench._packet cimport NS_PER_MS, Packet
 from warpbench._queue_log cimport QueueLog
-from warpbench._random cimport random_branch, random_normal, random_uniform, stream_seed
+from warpbench._random cimport (
+    random_branch, random_exponential, random_normal, random_uniform, stream_seed,
+)
 from warpbench._schedule cimport Episodes, Handovers, handover_factor, in_episode
 
 from warpbench.linkspec import read_delays
@@ -41,6 +43,8 @@ cdef Lane new_lane(spec, seed, index, bint carries_data) except *:
     lane.later_from_ns = <int64_t>(spec.later_from_ms * NS_PER_MS)
     lane.jitter_ns = spec.jitter_ms * NS_PER_MS
     lane.tail_ns = spec.tail_ms * NS_PER_MS
+    lane.late_chance = spec.late_pct / 100 if carries_data else 0
+    lane.late_ns = spec.late_ms * NS_PER_MS
     lane.routes, lane.spread_ns = spec.routes, spec.spread_ms * NS_PER_MS
     lane.hold_ns = <int64_t>(spec.hold_ms * NS_PER_MS)
     lane.reorders = spec.reorder
@@ -48,6 +52,7 @@ cdef Lane new_lane(spec, seed, index, bint carries_data) except *:
     lane.loss_random = stream_seed(f"{name} loss")
     lane.jitter_random = stream_seed(f"{name} jitter")
     lane.tail_random = stream_seed(f"{name} tail")
+    lane.late_random = stream_seed(f"{name} late")
     # Slots and stalls come from the medium, so lanes that have them have them together.
     name = f"{seed} 0 {bool(carries_data)}"
     lane.slot_ns = <int64_t>(spec.slot_ms * NS_PER_MS)
@@ -93,6 +98,8 @@ cdef int64_t delayed_until_ns(Lane *lane, Handovers *handovers, int64_t now_ns) 
     cdef int64_t due_ns = now_ns + <int64_t>max(delay_ns, 0.0)
     if not lane.reorders:
         due_ns = lane.last_due_ns = max(due_ns, lane.last_due_ns)
+    if lane.late_chance and random_uniform(&lane.late_random) <= lane.late_chance:
+        due_ns += <int64_t>(lane.late_ns * random_exponential(&lane.late_random))
     if lane.slot_ns:
         due_ns += lane.slot_ns - 1 - (due_ns + lane.slot_phase_ns) % lane.slot_ns
     return due_ns

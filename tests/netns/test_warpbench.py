@@ -213,3 +213,14 @@ def test_messages_are_answered_and_timed(traffic):
     run = run_trial(Trial("messages", scenario, CONTENDERS["warp"], 1))
     assert not run.problems
     assert 20 < run.figures.message_p50_ms <= run.figures.message_p99_ms
+
+
+def test_a_near_link_adds_its_delay_and_the_server_takes_its_settings():
+    keys = {"near": {"rtt": 60}, "far_sysctl": ["net.ipv4.tcp_sack=0"], "seconds": 1}
+    link = {"rate": 5, "rtt": 10, "loss": 5}
+    scenario = Scenario(link=link, peers=6, separate=True, **keys)
+    run = run_trial(Trial("far", scenario, CONTENDERS["cubic"], 1))
+    assert min(sample.rtt_ms for sample in run.sender) > 69
+    assert len(run.link.bottlenecks) == 6
+    assert run.counters["sender.TcpRetransSegs"]
+    assert "sender.TcpExtTCPSackRecovery" not in run.counters

@@ -274,3 +274,10 @@ def test_capacity_is_granted_only_to_a_queue():
     assert gentle.log.queue_ms(1) == pytest.approx(9 * 12 / 25, rel=0.05)  # at 25 Mbit/s
     pressing = direction(pressure=10, buf=200).transmit(stream(110, 2))
     assert mbps_between(pressing, 1, 2) == pytest.approx(100, rel=0.01)
+
+
+def test_late_packets_are_overtaken_and_hold_up_no_other():
+    extra_ms = [ms - 20.12 for ms in delays_ms(direction(late=5, late_ms=8), stream(50, 4))]
+    late_ms = [ms for ms in extra_ms if ms > 1e-6]
+    assert len(late_ms) / len(extra_ms) == pytest.approx(0.05, rel=0.1)
+    assert statistics.fmean(late_ms) == pytest.approx(8, rel=0.1)

@@ -24,7 +24,7 @@ from warpbench.targets import baselines
 from warpbench.testbed import LinkKind
 from warpbench.trial import Trial
 
-_EMULATOR_ONLY = ("second_delay_line", "second_link", "far_link", "peer_rtts")
+_EMULATOR_ONLY = ("second_delay_line", "second_link", "far_link", "peer_rtts", "near")
 
 
 @click.command("run")

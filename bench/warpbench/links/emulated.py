@@ -94,6 +94,8 @@ class EmulatedLink(Link):
         self._cpu_pct = 0.0
 
     def start(self) -> None:
+        if self.before:
+            self.before.start()
         self.epoch_s = time.monotonic()
         self._thread.start()
 
@@ -102,7 +104,7 @@ class EmulatedLink(Link):
         self._halt()
         emulator = self._emulator
         delivered = max(emulator.delivered, 1)
-        return LinkReport(
+        report = LinkReport(
             bottlenecks=[Bottleneck.of(log) for log in data_logs(self._bottlenecks)],
             lag=Lag(
                 late_pct=100 * emulator.delivered_late / delivered,
@@ -113,6 +115,9 @@ class EmulatedLink(Link):
                 realtime=self._realtime,
             ),
         )
+        if self.before and (theirs := self.before.stop()).fell_behind:
+            report.lag = theirs.lag
+        return report
 
     def _run(self) -> None:
         with suppress(PermissionError):

@@ -90,6 +90,8 @@ class Link(ABC):
 
     def __init__(self) -> None:
         self.epoch_s = 0.0
+        #: A link in series with this one. It starts and stops with it, and only its lag counts.
+        self.before: Link | None = None
         self._resources = ExitStack()
 
     def elapsed_s(self) -> float:

@@ -80,6 +80,11 @@ def command(
         for name, scenario in results.scenarios.items()
         if scenario.download
     ]
+    results.notes += [
+        f"{name} is played without near and far_sysctl, which only the kernel has."
+        for name, scenario in results.scenarios.items()
+        if scenario.near or scenario.far_sysctl
+    ]
     if output:
         check_writable(output)
     trials = [

@@ -50,6 +50,7 @@ class Api:
         self._runtime = link.runtime
 
     async def status(self, request: web.Request) -> web.Response:
+        """Readiness, totals, the uplink, and who is in trouble."""
         not_ready = await self._link.why_not_ready()
         stats, survey = self._runtime.relay.stats(), self._link.survey()
         uplink, trouble = survey.uplink, survey.trouble
@@ -90,6 +91,7 @@ class Api:
         )
 
     async def flows(self, request: web.Request) -> web.Response:
+        """Open flows, paged by `after` and `limit`."""
         limit = query.integer(request, "limit", DEFAULT_PAGE, 1, MAX_PAGE)
         after = query.integer(request, "after", 0, 0, _ANY_ID)
         flows = self._runtime.relay.flows(after, limit + 1)
@@ -102,6 +104,7 @@ class Api:
         )
 
     async def paths(self, request: web.Request) -> web.Response:
+        """Worst first. Narrow by `peer`, `search`, `bottleneck` or `ids`."""
         peer, ids = query.peer(request), query.ids(request, MAX_PAGE)
         part = request.query.get("search", "").lower()
         bottleneck_id = query.integer(request, "bottleneck", -1, 0, _ANY_ID)
@@ -118,11 +121,13 @@ class Api:
         return _page(request, "paths", matches, lambda entry: self._path(entry, survey))
 
     async def bottlenecks(self, request: web.Request) -> web.Response:
+        """Those with the most paths first."""
         survey = self._link.survey()
         widest_first = list(survey.bottlenecks.values())
         return _page(request, "bottlenecks", widest_first, lambda each: _bottleneck(each, survey))
 
     async def groups(self, request: web.Request) -> web.Response:
+        """Each group's terms and rate."""
         uplink, groups = self._runtime.config.uplink, self._runtime.congestion.groups()
         return web.json_response(
             {
@@ -134,17 +139,20 @@ class Api:
         )
 
     async def gain(self, request: web.Request) -> web.Response:
+        """The measured gain, by `days` and `peer`."""
         days, peer = query.integer(request, "days", DAYS, 1, DAYS), query.peer(request)
         report = await self._link.gain.ask(lambda ledger: ledger.report(days, peer))
         return web.json_response(report)
 
     async def peers(self, request: web.Request) -> web.Response:
+        """Each peer's history, by `days`, `peer` and `limit`."""
         days, peer = query.integer(request, "days", DAYS, 1, DAYS), query.peer(request)
         limit = query.integer(request, "limit", DEFAULT_PAGE, 1, MAX_PAGE)
         peers = await self._link.gain.ask(lambda ledger: ledger.peers(days, peer, limit))
         return web.json_response({"days": days, "peers": peers})
 
     async def timeline(self, request: web.Request) -> web.Response:
+        """Past figures and incidents, by `since_s` and `peer`."""
         since_s, peer = query.integer(request, "since_s", 3600, 1, WEEK_S), query.peer(request)
         surveyor = self._link.surveyor
         answer = await self._link.gain.ask(
@@ -153,7 +161,10 @@ class Api:
         return web.json_response(answer)
 
     async def packets(self, request: web.Request) -> web.Response:
-        """What our own side sends us is no download: it is a path's data, on its way out."""
+        """Downloads and tunnels, or what `--observe-only` sees.
+
+        What our own side sends us is no download: it is a path's data, on its way out.
+        """
         if "packets" not in self._runtime.admin_views:
             raise web.HTTPNotFound
         view: dict[str, Any] = await self._runtime.admin_views["packets"]()
@@ -165,14 +176,19 @@ class Api:
         return web.json_response(view | {"reports": reports})
 
     async def config(self, request: web.Request) -> web.Response:
-        """A secret is written as asterisks, and a key's file is only named."""
+        """The running settings, without secrets.
+
+        A secret is written as asterisks, and a key's file is only named.
+        """
         return web.json_response(self._runtime.config.model_dump(mode="json"))
 
     async def ours(self, request: web.Request) -> web.Response:
+        """Which of the `addresses` are this host's or its clients'."""
         addresses = query.addresses(request, DEFAULT_PAGE)
         return web.json_response({"ours": list(filter(self._link.surveyor.is_ours, addresses))})
 
     async def history(self, request: web.Request) -> web.Response:
+        """A path's last `seconds`, up to 60."""
         entry = find_path(self._link, request)
         path, seconds = entry.status, query.integer(request, "seconds", 60, 1, 60)
         samples, now_s = self._runtime.congestion.history(path.id, seconds), time.monotonic()
@@ -180,6 +196,8 @@ class Api:
         return web.json_response({"id": path.id, "peer": path.peer, "samples": recent})
 
     async def act(self, request: web.Request) -> web.Response:
+        """`GET /api/v1/coverage` counts outcomes. `POST /api/v1/drain` and `/api/v1/resume` stop
+        and resume capture."""
         view = self._runtime.admin_views.get(request.match_info["action"])
         if view is not None and request.method == "GET":
             return web.json_response(await view())

@@ -80,7 +80,7 @@ class _ProxyCollector(Collector):
             "flows_refused", "Connections refused or bypassed at a limit.", "limit", refused
         )
         yield _gauge("buffer_bytes", "Buffer memory that flows have reserved.", stats.buffer_bytes)
-        yield _gauge("max_buffer_bytes", "The limit on that.", stats.max_buffer_bytes)
+        yield _gauge("max_buffer_bytes", "The limit on buffer memory.", stats.max_buffer_bytes)
         yield _counter(
             "buffer_shortages", "Times that the limit cut a flow's buffers.", stats.buffer_shortages
         )

@@ -30,6 +30,7 @@ class Recordings:
         self._finishing = True
 
     async def stream(self, request: web.Request) -> web.StreamResponse:
+        """Streams a recording of `seconds`."""
         seconds = query.integer(request, "seconds", 10, 1, recording.MAX_DURATION_S)
         path = find_path(self._link, request).status
         if request.headers.get("Sec-Fetch-Site") == "cross-site":

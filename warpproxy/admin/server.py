@@ -43,7 +43,7 @@ _STATIC = files(__package__) / "static"
 async def serve(link: ProxyLink, listener: socket.socket, stop_request: Future[None]) -> None:
     recordings = Recordings(link)
     runner = web.AppRunner(
-        _application(link, recordings), access_log=None, logger=log, shutdown_timeout=0.5
+        application(link, recordings), access_log=None, logger=log, shutdown_timeout=0.5
     )
     await runner.setup()
     http = runner.server
@@ -65,21 +65,25 @@ async def serve(link: ProxyLink, listener: socket.socket, stop_request: Future[N
         await runner.cleanup()
 
 
-def _application(link: ProxyLink, recordings: Recordings) -> web.Application:
+def application(link: ProxyLink, recordings: Recordings) -> web.Application:
     registry = build_registry(link)
 
     async def healthz(request: web.Request) -> web.Response:
+        """503 if the proxy hangs."""
         return _probe_answer(HUNG if await link.why_not_ready() == HUNG else None)
 
     async def readyz(request: web.Request) -> web.Response:
+        """503, with the reason, unless it takes new connections."""
         return _probe_answer(await link.why_not_ready())
 
     async def inservice(request: web.Request) -> web.Response:
+        """Like `/readyz`, but 200 while a drained proxy still has flows."""
         problem = await link.why_not_ready()
         is_finishing_flows = problem != HUNG and link.runtime.relay.flow_count > 0
         return _probe_answer(None if is_finishing_flows else problem)
 
     async def metrics(request: web.Request) -> web.Response:
+        """For Prometheus."""
         return web.Response(body=generate_latest(registry), headers={"Content-Type": _METRICS_TYPE})
 
     api = Api(link)
@@ -159,6 +163,7 @@ def _asset(name: str) -> Callable[[web.Request], Awaitable[web.Response]]:
     content_type = _CONTENT_TYPES[name.rpartition(".")[2]]
 
     async def asset(request: web.Request) -> web.Response:
+        """The dashboard."""
         return web.Response(body=body, content_type=content_type, charset="utf-8")
 
     return asset

@@ -21,6 +21,7 @@ _MAX_TOKEN_FILE_BYTES = 4096
 
 
 def _parse_listen(value: object) -> Address | None:
+    """None turns the server off."""
     if value is None or value is False or str(value).strip().lower() == "off":
         return None
     return Address.parse(value)
@@ -46,12 +47,15 @@ class AdminConfig(Section):
 
     restart_only = ("listen",)
 
-    #: None turns the server off.
     listen: _Listen = Address("127.0.0.1", 9470)
+    #: In place of `token_file`: 16 to 512 ASCII characters.
     token: SecretStr | None = None
     token_file: Path | None = None
+    #: More names for the `Host` header.
     allowed_hosts: tuple[_HostName, ...] = Field(default=(), max_length=256)
+    #: Serve `/metrics`, which names peers, with no token.
     public_metrics: bool = False
+    #: Paths with metrics of their own.
     max_metric_paths: int = Field(default=64, ge=0, le=1024)
 
     def read_token(self) -> str | None:

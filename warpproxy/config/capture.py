@@ -94,13 +94,19 @@ class CaptureConfig(Section):
 
     restart_only = ("gateway", "sidecar", "mark_mask")
 
-    #: The LAN interfaces.
     gateway: tuple[_Interface, ...] = Field(default=(), max_length=MAX_GATEWAYS)
     sidecar: bool = False
     accelerate: tuple[_Selector, ...] = Field(default=(), max_length=MAX_SELECTORS)
     bypass: tuple[_Selector, ...] = Field(default=(), max_length=MAX_SELECTORS)
+    #: Bypass BGP, link-local addresses, the instance services of AWS and Azure, and port 22 into a
+    #: sidecar.
     default_bypass: bool = True
+    #: New connections go direct while the proxy is this far behind.
     max_delay_ms: int = Field(default=25, ge=1, le=500)
+    #: The bits, 11 or more, that may hold the packet mark of `--forward`. Default: `0xffff007f`.
+    #:
+    #: The mark is then 0x77400003. Beside Calico set 0x3fff, which makes it 0x1c03. Further
+    #: processes in the namespace, as after an upgrade, vary the mask's lowest six bits.
     mark_mask: Annotated[int, BeforeValidator(_parse_mark_mask)] = DEFAULT_MARK_MASK
 
     @property

@@ -16,9 +16,10 @@ def _parse_percent(value: object) -> float:
 
 
 class GainConfig(Section):
-    #: The percentage of new connections that go direct.
     holdout: Annotated[float, PlainValidator(_parse_percent)] = 0
+    #: Bypass networks where the holdout shows that the proxy is slower.
     bypass_slower: bool = False
+    #: How long such a bypass lasts.
     retry_after_s: float = Field(default=3600, ge=1, le=30 * 86400)
 
     @property

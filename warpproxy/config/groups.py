@@ -72,12 +72,19 @@ _Ports = Annotated[tuple[_Range, ...], Field(max_length=MAX_MATCHES), BeforeVali
 class GroupConfig(Section):
     """The flows that match all of `lan`, `far` and `ports` that it sets."""
 
+    #: Labels the metrics.
     name: Annotated[str, AfterValidator(_check_name)]
+    #: The senders' networks. Needs `--gateway`.
     lan: _Networks = ()
+    #: The peers' networks.
     far: _Networks = ()
+    #: Ports or ranges, at either end.
     ports: _Ports = ()
+    #: The most that the group sends in all.
     cap: RateBps | None = None
+    #: The least that it gets when busy.
     guarantee: RateBps | None = None
+    #: Busy groups share in this proportion.
     weight: float = Field(default=1, ge=0.01, le=100)
 
     @property
@@ -103,7 +110,7 @@ class GroupConfig(Section):
 class UplinkConfig(Section):
     #: The most that is sent to all far peers together.
     rate: RateBps | None = None
-    #: Who gets even parts of a group's rate.
+    #: Who gets even parts of a group's rate. `host` needs `--gateway`.
     fairness: Annotated[Literal["flow", "host"], AnyCase] = "flow"
 
 

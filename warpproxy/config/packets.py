@@ -36,13 +36,14 @@ class PacketsConfig(Section):
         *("pair", "pair_port", "max_repair_ms"),
     )
 
+    #: Help the data that captured connections receive.
     downloads: bool = True
     transit: tuple[Annotated[Literal["gtp", "esp", "wireguard"], AnyCase], ...] = ()
     #: The longest that a packet waits for one that it has overtaken.
     max_hold_ms: float = Field(default=60, ge=1, le=500)
-    #: The gateway to dial, by name or address, or ANY_PARTNER.
     pair: Annotated[str, PlainValidator(_parse_partner)] | None = None
     pair_key_file: Path | None = None
+    #: The pair's UDP port, the same on both gateways.
     pair_port: int = Field(default=9471, ge=1, le=65535)
     #: The longest that a pair holds a packet, for order and repair together.
     max_repair_ms: float = Field(default=200, ge=1, le=2000)

@@ -11,8 +11,14 @@ Timestamps = Annotated[Literal["auto", "keep", "strip"], AnyCase]
 class PathConfig(Section):
     """For each key, the longest prefix that holds a peer and sets the key applies to it."""
 
+    #: A CIDR, or one address.
     network: Network
+    #: The most that is sent to each peer, such as `"200 Mbit/s"`.
+    #:
+    #: On a gateway's own clients it limits only their downloads, and `run` and `check` warn of
+    #: that.
     max_rate: RateBps | None = None
+    #: The most random loss that is not taken for congestion. Default: `"10%"`.
     max_loss: Ratio | None = None
-    #: Where no entry sets it, the top-level `timestamps` applies.
+    #: Overrides the top-level key.
     timestamps: Timestamps | None = None

@@ -27,7 +27,12 @@ class Config(Section):
 
     restart_only = ("congestion", "observe_only", "state_dir")
 
+    #: The file's format.
     version: int = FORMAT_VERSION
+    #: A failed dial resets the client.
+    #:
+    #: `0.0.0.0` listens on IPv4 and `[::]` on IPv6 alone. A target that is a name is looked up at
+    #: most once a second, and takes more CPU for each connection. A loop is refused.
     forward: tuple[ForwardValue, ...] = Field(default=(), max_length=MAX_FORWARDS)
     congestion: Annotated[Literal["auto", "warp", "bbr", "cubic"], AnyCase] = "auto"
     observe_only: bool = False
@@ -35,7 +40,7 @@ class Config(Section):
     drain_timeout_s: float = Field(default=30, ge=0, le=86400)
     log_level: Annotated[Literal["debug", "info", "warning", "error"], AnyCase] = "info"
     log_format: Annotated[Literal["text", "json"], AnyCase] = "text"
-    #: Where history is kept. Unset: systemd's StateDirectory=, or else only in memory.
+    #: Default: systemd's `StateDirectory=`, or else memory.
     state_dir: Path | None = None
     path: tuple[PathConfig, ...] = Field(default=(), max_length=MAX_PATHS)
     group: tuple[GroupConfig, ...] = Field(default=(), max_length=MAX_GROUPS)

@@ -8,7 +8,11 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 
 class Section(BaseModel):
-    """A frozen table. Keys ignore letter case, and `-` may stand for `_`."""
+    """A frozen table. Keys ignore letter case, and `-` may stand for `_`.
+
+    docs/reference.md is generated from the fields. It describes a key by the help of its flag,
+    if it has one, and the first paragraph of the `#:` comment above it.
+    """
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, str_strip_whitespace=True

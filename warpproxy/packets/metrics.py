@@ -31,15 +31,13 @@ class PacketCollector:
             "What the packet path has seen and done.",
             labels=["service", "event"],
         )
+        partners = GaugeMetricFamily(
+            "warpproxy_pair_partners", "The gateways that this one is paired with now."
+        )
         for service, totals in status["services"].items():
             held.add_metric([service], totals.pop("held_bytes", 0))
             if "partners" in totals:
-                yield GaugeMetricFamily(
-                    "warpproxy_pair_partners",
-                    "The gateways that this one is paired with now.",
-                    totals.pop("partners"),
-                )
+                partners.add_metric([], totals.pop("partners"))
             for event, count in totals.items():
                 events.add_metric([service, event], count)
-        yield held
-        yield events
+        yield from (held, events, partners)

@@ -1,0 +1,13 @@
+"""Makes docs/reference.md from the code. Run `python -m scripts.reference` in the checkout."""
+
+from pathlib import Path
+
+from scripts.reference import commands, keys, metrics, routes
+
+PAGE = Path(__file__).parents[2] / "docs/reference.md"
+
+
+def render() -> str:
+    sections = (commands.section(), keys.section(), routes.section(), metrics.section())
+    head = "# Reference\n\n<!-- Generated: run `python -m scripts.reference`. -->"
+    return "\n\n".join([head, *(block for section in sections for block in section)]) + "\n"

@@ -1,0 +1,3 @@
+from scripts.reference import PAGE, render
+
+PAGE.write_text(render(), encoding="utf-8")

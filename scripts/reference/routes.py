@@ -1,0 +1,31 @@
+"""The admin server's routes, from its router and its handlers' docstrings."""
+
+from collections.abc import Iterator
+from unittest.mock import MagicMock
+
+from scripts.reference.text import bullets, first_paragraph
+from warpproxy.admin.api import DEFAULT_PAGE, MAX_PAGE
+from warpproxy.admin.recorder import Recordings
+from warpproxy.admin.server import application
+
+
+def section() -> Iterator[str]:
+    yield "## API"
+    yield (
+        'Routes take GET, and those under `/api` answer in JSON: `{"error": "..."}` on failure. '
+        "Releases add fields and do not remove them. Paths and bottlenecks are paged by `offset` "
+        f"and `limit` ({DEFAULT_PAGE} by default, at most {MAX_PAGE:,})."
+    )
+    yield bullets(_entries())
+
+
+def _entries() -> Iterator[str]:
+    proxy = MagicMock()
+    for route in application(proxy, Recordings(proxy)).router.routes():
+        path = route.resource.canonical if route.resource else ""
+        if route.method == "HEAD" or path.startswith("/static/"):
+            continue
+        if not (meaning := first_paragraph(route.handler.__doc__)):
+            raise ValueError(f"{path} is not described: give its handler a docstring")
+        # The components add their own routes behind one handler, whose docstring names them.
+        yield meaning if route.method == "*" else f"`{path}`: {meaning}"

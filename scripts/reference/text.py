@@ -1,0 +1,12 @@
+"""From docstrings to Markdown."""
+
+import inspect
+from collections.abc import Iterable
+
+
+def first_paragraph(text: str | None) -> str:
+    return " ".join(inspect.cleandoc(text or "").partition("\n\n")[0].split())
+
+
+def bullets(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {line}" for line in lines)

@@ -27,7 +27,7 @@ export LD_LIBRARY_PATH := $(UNPACKED)/usr/lib/$(MULTIARCH):$(UNPACKED)/lib/$(MUL
 
 # Compiled modules whose .pyi is held against the module itself.
 STUB_CHECKED := $(wildcard ext/warpproxy/relay/*.pyx ext/warpproxy/capture/*.pyx \
-	ext/warpbench/relaybench/*.pyx)
+	ext/warpbench/workloads/*.pyx)
 
 .PHONY: demo test test-install test-capture test-upgrade test-guest test-fleet sanitize lint clean
 .PHONY: figures release test-release test-kubernetes

@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
 
-from warpbench import figures, kcptun, plan
-from warpbench.contenders import Contender
+from warpbench.contenders import Contender, kcptun
 from warpbench.errors import BenchError
 from warpbench.links import Branches, LinkReport
-from warpbench.plan import Flow
 from warpbench.proxy_process import ProxyProcess
 from warpbench.results import Figures, Run
-from warpbench.sampler import Sampler
 from warpbench.scenario import Scenario
 from warpbench.testbed import SERVER_ADDRESS, SITE_ADDRESS, LinkKind, Testbed, peer_address
-from warpbench.traffic import ENDLESS_BYTES, Received, Route, Traffic
+from warpbench.workloads import figures, plan
+from warpbench.workloads.plan import Flow
+from warpbench.workloads.sampler import Sampler
+from warpbench.workloads.traffic import ENDLESS_BYTES, Received, Route, Traffic
 from warpproxy.relay.budget import raise_descriptor_limit
 
 # Each flow has a port of its own, which tells the link its lane and the receiver whose it is.

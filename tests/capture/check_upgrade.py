@@ -9,8 +9,8 @@ from support import require
 from support.capture import SERVER, converse, everywhere
 from support.fleet import WiredSite, assert_reset, settle
 from warpbench import proxy_process
-from warpbench.fleet.ecmp import captured_flows
-from warpbench.fleet.site import VERSIONS
+from warpbench.topologies.ecmp import captured_flows
+from warpbench.topologies.fleet import VERSIONS
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import pytest
 from support import require_programs, require_root, wait_until
 from support.capture import converse, receive, run_in
 from support.fleet import BYPASSED_PORT, DEPLOY, WITHHELD, WiredSite, assert_reset, settle
-from warpbench.fleet.ecmp import captured_flows
-from warpbench.fleet.site import CLIENTS, LAN, SERVERS, VERSIONS, WAN, route
+from warpbench.topologies.ecmp import captured_flows
+from warpbench.topologies.fleet import CLIENTS, LAN, SERVERS, VERSIONS, WAN, route
 
 OUTAGE_LIMIT_S = 5
 #: Longer than keepalived takes to believe a check, and then to move the addresses.

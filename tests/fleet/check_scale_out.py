@@ -8,8 +8,8 @@ import pytest
 from support import require, require_programs, wait_until
 from support.capture import converse, receive, run_in
 from support.fleet import BYPASSED_PORT, DEPLOY, WITHHELD, WiredSite, assert_reset, settle
-from warpbench.fleet.ecmp import Routers, captured_flows
-from warpbench.fleet.site import VERSIONS
+from warpbench.topologies.ecmp import Routers, captured_flows
+from warpbench.topologies.fleet import VERSIONS
 
 SEED = "net.ipv4.fib_multipath_hash_seed"
 HAS_SEED = Path("/proc/sys", *SEED.split(".")).exists()

@@ -22,7 +22,7 @@ from support.capture import (
 )
 from support.tunnels import END_MARKER, ERROR_INDICATION, GtpEnd
 from warpbench.namespaces import connect
-from warpbench.packets import tunnels
+from warpbench.topologies import tunnels
 
 PHONE = {4: "10.45.0.2", 6: "fd45::2"}
 WEB = {4: "10.45.0.1", 6: "fd45::1"}

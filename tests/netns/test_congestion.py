@@ -13,7 +13,7 @@ from warpbench import proxy_process
 from warpbench.links.link import INTERVAL_S
 from warpbench.linkspec import MTU_BYTES, LinkSpec
 from warpbench.testbed import CLIENT_ADDRESS, SERVER_ADDRESS, SITE_ADDRESS, Testbed
-from warpbench.traffic import Route, Traffic
+from warpbench.workloads.traffic import Route, Traffic
 
 REORDER = {"rate": 20, "jitter": 8, "reorder": 1}
 

@@ -1,4 +1,4 @@
-"""The diagnosis of a real gateway. `python -m warpbench.diagnosis_sites` watches for longer."""
+"""The diagnosis of a real gateway. `python -m warpbench.diagnosis.sites` watches for longer."""
 
 import time
 
@@ -6,10 +6,10 @@ import pytest
 
 from support import require_root, wait_until
 from support.capture import run_in
-from warpbench.diagnosis_sites import SITES, answer_of, running, watch
+from warpbench.diagnosis.sites import SITES, answer_of, running, watch
 from warpbench.linkspec import LinkSpec
 from warpbench.testbed import SERVER_ADDRESS, Testbed
-from warpbench.traffic import Route, Traffic
+from warpbench.workloads.traffic import Route, Traffic
 
 
 @pytest.fixture(autouse=True)

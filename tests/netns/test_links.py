@@ -13,11 +13,11 @@ from support import wait_until
 from warpbench.contenders import CONTENDERS
 from warpbench.links import devices
 from warpbench.linkspec import LinkSpec
-from warpbench.plan import plan_of
 from warpbench.scenario import Scenario
 from warpbench.testbed import SERVER_ADDRESS, SERVER_ADDRESS_V6, Testbed
-from warpbench.traffic import Pattern, Route, Traffic
 from warpbench.trial import Trial, run_trial
+from warpbench.workloads.plan import plan_of
+from warpbench.workloads.traffic import Pattern, Route, Traffic
 
 SO_TIMESTAMPNS = 35
 

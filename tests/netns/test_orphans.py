@@ -13,8 +13,8 @@ import pytest
 from support import require_root, wait_until
 from support.capture import converse, receive
 from support.fleet import BYPASSED_PORT, WiredSite, assert_reset, dropping, settle
-from warpbench.fleet.ecmp import captured_flows
-from warpbench.fleet.site import VERSIONS
+from warpbench.topologies.ecmp import captured_flows
+from warpbench.topologies.fleet import VERSIONS
 
 #: Longer than a verdict takes on an end that sends a keepalive each second.
 VERDICT_S = 4.5

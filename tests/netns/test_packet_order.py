@@ -8,10 +8,10 @@ import pytest
 from support import packets, require_programs, wait_until
 from support.capture import CLIENT, SERVER, converse, family_of, run_in
 from warpbench.linkspec import LinkSpec
-from warpbench.packets.sites import Sites, events
 from warpbench.proxy_process import ProxyProcess
 from warpbench.testbed import CLIENT_ADDRESS
-from warpbench.traffic import Route, Traffic
+from warpbench.topologies.sites import Sites, events
+from warpbench.workloads.traffic import Route, Traffic
 
 
 class Tunnel:

@@ -26,8 +26,8 @@ from support.capture import (
     run_in,
 )
 from warpbench.namespaces import Namespace
-from warpbench.packets.sites import events
 from warpbench.proxy_process import ProxyProcess
+from warpbench.topologies.sites import events
 
 PROVIDER, HUB = {4: "10.3.0.1", 6: "fd00:3::1"}, {4: "10.3.0.2", 6: "fd00:3::2"}
 HUB_LAN, FAR_HOST = {4: "10.4.0.1", 6: "fd00:4::1"}, {4: "10.4.0.2", 6: "fd00:4::2"}

@@ -2,8 +2,8 @@ import json
 
 from support import require_programs, require_root, run_script
 from warpbench.relaybench.results import ROWS, RelayResults, judge
-from warpbench.relaybench.soak import Sample, leaks
 from warpbench.results import Machine
+from warpbench.workloads.soak import Sample, leaks
 
 
 def test_the_timed_workloads_measure_something(tmp_path):

@@ -2,10 +2,10 @@ import time
 
 from support import wait_until
 from warpbench.contenders import CONTENDERS
+from warpbench.diagnosis.straggler import explain_job, make_slow_receiver
 from warpbench.linkspec import LinkSpec
-from warpbench.traffic import Route, Traffic
-from warpbench.training.cluster import Cluster
-from warpbench.training.straggler import explain_job, make_slow_receiver
+from warpbench.topologies.cluster import Cluster
+from warpbench.workloads.traffic import Route, Traffic
 
 
 def test_a_round_trip_between_two_hosts_is_the_links_rtt(own_namespace):

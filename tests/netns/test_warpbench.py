@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 from support import require_programs, require_root, run_script, wait_until
-from warpbench import control_cost
 from warpbench.contenders import CONTENDERS
 from warpbench.linkspec import LinkSpec
 from warpbench.proxy_process import installed_script
 from warpbench.scenario import Scenario, parse_scenarios
 from warpbench.trial import Trial, run_trial
+from warpbench.workloads import crowd as control_cost
 
 WORKLOADS = """
 [fair]

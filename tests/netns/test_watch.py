@@ -23,7 +23,7 @@ from support.capture import (
 from warpbench.linkspec import LinkSpec
 from warpbench.proxy_process import ProxyProcess
 from warpbench.testbed import CLIENT_ADDRESS, SERVER_ADDRESS, Testbed
-from warpbench.traffic import Route, Traffic
+from warpbench.workloads.traffic import Route, Traffic
 
 LINKS = {
     "loss": {"rtt": 30, "loss": 3},

@@ -11,8 +11,8 @@ import pytest
 
 from support import require_programs, wait_until
 from support.capture import converse, family_of, load
-from warpbench.fleet.ecmp import start_gateway
-from warpbench.fleet.site import CLIENTS, LAN, SERVERS, VERSIONS, WAN, Site, gateway_host
+from warpbench.topologies.ecmp import start_gateway
+from warpbench.topologies.fleet import CLIENTS, LAN, SERVERS, VERSIONS, WAN, Site, gateway_host
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 ORPHANS = DEPLOY / "nftables" / "orphans.nft"

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from warpbench.cli.figures import command
 from warpbench.errors import BenchError
 from warpbench.manual import pages
-from warpbench.manual.cli import command
 from warpbench.manual.sections import PRINTED, SECTIONS, Section
 from warpbench.results import Results
 from warpbench.scenario import Scenario

@@ -5,23 +5,22 @@ import math
 
 import pytest
 
-from warpbench import verdicts
+from warpbench.cli.fidelity import Pair, errors_table
 from warpbench.contenders import CONTENDERS
 from warpbench.errors import BenchError
-from warpbench.figures import no_progress_s, recovery_s
 from warpbench.links import Bottleneck, Lag, LinkReport
 from warpbench.linkspec import LinkSpec, QueueInterval
-from warpbench.plan import Visit
-from warpbench.report import summary
+from warpbench.report import summary, verdicts
 from warpbench.report.markdown import comparison_table, render_markdown
 from warpbench.report.page import render_page
+from warpbench.report.targets import check_targets
 from warpbench.results import Figures, PathSample, Results, Run, SenderSample
 from warpbench.runner import shuffled
 from warpbench.scenario import Scenario
-from warpbench.sim.fidelity import Pair, errors_table
 from warpbench.stats import jain_index
-from warpbench.targets import check_targets
 from warpbench.trial import Trial
+from warpbench.workloads.figures import no_progress_s, recovery_s
+from warpbench.workloads.plan import Visit
 
 
 def queue(*means_ms):

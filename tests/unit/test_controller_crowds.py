@@ -2,7 +2,7 @@
 
 import pytest
 
-from warpbench.random_links import random_crowds
+from warpbench.links.random_links import random_crowds
 from warpbench.sim.trial import simulate
 
 CROWDS = 12

@@ -5,7 +5,7 @@ from statistics import fmean, median
 import pytest
 
 from support.simulator import REORDER, drop_pct, play, queue_ms, start, verdict_share
-from warpbench.verdicts import naming_delays_s, score
+from warpbench.report.verdicts import naming_delays_s, score
 from warpproxy.congestion import Verdict
 
 SEEDS = (1, 2, 3)

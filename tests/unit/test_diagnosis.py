@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.admin import CONGESTED, JITTERY, SLOW_RECEIVER, judged, make_bottleneck, make_path
-from warpbench.diagnosis_cases import Case
-from warpbench.diagnosis_check import surveys
+from warpbench.diagnosis.cases import Case
+from warpbench.diagnosis.check import surveys
 from warpbench.linkspec import LinkSpec
 from warpbench.sim.simulation import Simulation
 from warpproxy.admin.path_metrics import SeriesSlots

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from warpbench._link import Direction
 from warpbench.errors import BenchError
+from warpbench.links.random_links import random_scenarios
 from warpbench.linkspec import LinkSpec, read_trace
-from warpbench.random_links import random_scenarios
 from warpbench.scenario import Scenario, bundled_names, load_scenarios, parse_scenarios
 
 LINK_KEYS = list(LinkSpec().model_dump(by_alias=True))

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from warpbench.links.random_links import random_crowds, random_link
 from warpbench.linkspec import LinkSpec
-from warpbench.plan import plan_of
-from warpbench.random_links import random_crowds, random_link
 from warpbench.scenario import Scenario
 from warpbench.sim.simulation import Simulation
 from warpbench.sim.trial import simulate
+from warpbench.workloads.plan import plan_of
 
 
 def scenario(link=None, **keys):

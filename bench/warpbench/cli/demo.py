@@ -8,7 +8,6 @@ import click
 from warpbench.cli.measure import default_output, link_option, measure
 from warpbench.contenders import CONTENDERS, JUDGED
 from warpbench.errors import BenchError
-from warpbench.interruption import interrupt_transfer
 from warpbench.namespaces import Namespace, is_real_root, isolate_process
 from warpbench.proxy_process import ProxyProcess
 from warpbench.report.page import render_page
@@ -17,8 +16,9 @@ from warpbench.results import Results, write_whole
 from warpbench.runner import shuffled
 from warpbench.scenario import Scenario, load_scenarios
 from warpbench.testbed import LinkKind
-from warpbench.traffic import set_algorithm
 from warpbench.trial import Trial
+from warpbench.workloads.interruption import interrupt_transfer
+from warpbench.workloads.traffic import set_algorithm
 
 # A jittery link to fill, a congested one to back off on, and a crowd on one uplink.
 # Baselines that repeat are left out.

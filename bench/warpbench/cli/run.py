@@ -7,20 +7,19 @@ from pathlib import Path
 
 import click
 
-from warpbench import kcptun
 from warpbench.cli.measure import default_output, link_option, measure
 from warpbench.cli.words import parse_contenders, parse_pairs, parse_seeds, split_words
-from warpbench.contenders import CONTENDERS, JUDGED
+from warpbench.contenders import CONTENDERS, JUDGED, kcptun
 from warpbench.errors import BenchError, unknown
 from warpbench.links.netem import beyond_netem
+from warpbench.links.random_links import random_crowds, random_scenarios
 from warpbench.linkspec import MTU_BYTES, read_delays, read_trace
 from warpbench.namespaces import is_real_root, isolate_process
-from warpbench.random_links import random_crowds, random_scenarios
 from warpbench.report.summary import meets_every_target
+from warpbench.report.targets import baselines
 from warpbench.results import Results
 from warpbench.runner import shuffled
 from warpbench.scenario import Scenario, load_scenarios
-from warpbench.targets import baselines
 from warpbench.testbed import LinkKind
 from warpbench.trial import Trial
 

@@ -5,7 +5,6 @@ import subprocess
 import time
 from contextlib import ExitStack
 
-from warpbench.deployments import tunnels
 from warpbench.deployments.cases import FAR_HOST_ADDRESS, PORT, Case, Host
 from warpbench.errors import BenchError
 from warpbench.links.link import Record
@@ -13,6 +12,7 @@ from warpbench.linkspec import LinkSpec
 from warpbench.namespaces import Namespace, connect
 from warpbench.proxy_process import ProxyProcess
 from warpbench.testbed import CLIENT_ADDRESS, SERVER_ADDRESS, SITE_ADDRESS, Testbed, tune
+from warpbench.topologies import router_tunnels as tunnels
 
 _NEAR_WAN_ADDRESS = "10.201.0.1"
 _ADDRESSES: dict[Host, str] = {

@@ -7,11 +7,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from warpbench.errors import BenchError
-from warpbench.fleet.ecmp import captured_flows, start_gateway
-from warpbench.fleet.site import CLIENTS, LAN, SERVERS, WAN, Site, gateway_host, route
 from warpbench.links.link import Record
-from warpbench.relaybench import usage
-from warpbench.relaybench.workloads import WARM_UP_S, Pair, abort, stream
+from warpbench.topologies.ecmp import captured_flows, start_gateway
+from warpbench.topologies.fleet import CLIENTS, LAN, SERVERS, WAN, Site, gateway_host, route
+from warpbench.workloads import usage
+from warpbench.workloads.load import WARM_UP_S, Pair, abort, stream
 
 _IDLE_FLOWS = 3000
 _BULK_FLOWS = 16

@@ -12,16 +12,16 @@ from pydantic import Field
 from warpbench.cli.measure import default_output
 from warpbench.cli.words import parse_seeds
 from warpbench.errors import BenchError
-from warpbench.fleet.ecmp import Routers, captured_flows, start_gateway
-from warpbench.fleet.site import SERVERS, Site
 from warpbench.links import EmulatedLink
 from warpbench.links.link import Record
 from warpbench.namespaces import isolate_process
+from warpbench.report.targets import Check
 from warpbench.results import Machine, check_writable, write_whole
 from warpbench.scenario import Scenario, load_scenarios
 from warpbench.stats import jain_index
-from warpbench.targets import Check
-from warpbench.traffic import Route, Traffic
+from warpbench.topologies.ecmp import Routers, captured_flows, start_gateway
+from warpbench.topologies.fleet import SERVERS, Site
+from warpbench.workloads.traffic import Route, Traffic
 
 FORMAT_VERSION = 1
 _PORT = 8000

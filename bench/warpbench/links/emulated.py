@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from warpbench._emulator import Emulator
-from warpbench.directions import data_logs, link_pairs
 from warpbench.links.devices import open_device
+from warpbench.links.directions import data_logs, link_pairs
 from warpbench.links.link import INTERVAL_S, Bottleneck, End, Lag, Link, LinkReport
 from warpbench.linkspec import LinkSpec
 from warpbench.scenario import WARMUP_S

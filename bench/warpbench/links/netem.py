@@ -11,8 +11,8 @@ import threading
 import time
 from itertools import groupby
 
-from warpbench import netlink
 from warpbench.errors import BenchError
+from warpbench.links import netlink
 from warpbench.links.devices import ETHERNET_HEADER_BYTES, bring_up_as_wire
 from warpbench.links.link import INTERVAL_S, Bottleneck, End, Link, LinkReport
 from warpbench.linkspec import MTU_BYTES, LinkSpec, QueueInterval

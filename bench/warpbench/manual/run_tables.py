@@ -5,14 +5,14 @@ from pathlib import Path
 from statistics import median
 
 from warpbench.contenders import JUDGED
+from warpbench.links.random_links import is_drawn
 from warpbench.manual import sources
-from warpbench.random_links import is_drawn
 from warpbench.report import summary
 from warpbench.report.markdown import comparison_table, render_markdown, targets_cell
 from warpbench.report.summary import Summary
+from warpbench.report.targets import check_targets
 from warpbench.results import Results, Run, median_figure
 from warpbench.scenario import load_scenarios
-from warpbench.targets import check_targets
 
 _COMPARED = (JUDGED, "bbr", "cubic")
 HEADLINES = {

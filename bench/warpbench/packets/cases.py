@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from warpbench.deployments.cases import Host
-from warpbench.packets import tunnels, workloads
-from warpbench.packets.workloads import Workload
+from warpbench.topologies import tunnels
+from warpbench.workloads import udp as workloads
+from warpbench.workloads.udp import Workload
 
 
 @dataclass(frozen=True)

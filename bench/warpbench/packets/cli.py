@@ -13,12 +13,13 @@ from warpbench.cli.words import parse_seeds
 from warpbench.errors import BenchError
 from warpbench.links.link import Record
 from warpbench.namespaces import isolate_process
-from warpbench.packets import trial, tunnels
+from warpbench.packets import trial
 from warpbench.packets.cases import CASES
-from warpbench.packets.workloads import Figures
 from warpbench.report.summary import Summary, Tone
 from warpbench.report.terminal import new_console, print_table
 from warpbench.results import Machine, check_writable, write_whole
+from warpbench.topologies import tunnels
+from warpbench.workloads.udp import Figures
 
 FORMAT_VERSION = 1
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from warpbench.deployments.cases import FAR_HOST_ADDRESS, Host
 from warpbench.errors import BenchError
 from warpbench.linkspec import LinkSpec
-from warpbench.packets import tunnels
 from warpbench.packets.cases import Case
-from warpbench.packets.sites import Sites, events
-from warpbench.packets.workloads import Figures
 from warpbench.testbed import CLIENT_ADDRESS, SERVER_ADDRESS
+from warpbench.topologies import tunnels
+from warpbench.topologies.sites import Sites, events
+from warpbench.workloads.udp import Figures
 
 PARTNERS: dict[Host, str] = {"near": SERVER_ADDRESS, "far": "10.201.0.1"}
 

@@ -10,14 +10,16 @@ from pathlib import Path
 import click
 
 from warpbench.cli.measure import default_output
+from warpbench.contenders import relays
+from warpbench.contenders.relays import DIRECT, GATEWAY, OURS, PEERS, ROUTERS, TPROXY, Options, Rig
 from warpbench.errors import BenchError
 from warpbench.namespaces import isolate_process
-from warpbench.relaybench import relays, staleness, workloads
-from warpbench.relaybench.relays import DIRECT, GATEWAY, OURS, PEERS, ROUTERS, TPROXY, Options, Rig
 from warpbench.relaybench.results import ROWS, RelayResults, judge, summarise
-from warpbench.relaybench.workloads import Figures
 from warpbench.report.terminal import new_console, print_table
 from warpbench.results import Machine, check_writable, write_whole
+from warpbench.workloads import load as workloads
+from warpbench.workloads import staleness
+from warpbench.workloads.load import Figures
 from warpproxy.relay.budget import raise_descriptor_limit
 
 _TIMED: dict[str, Callable[[Rig, float], Figures]] = {

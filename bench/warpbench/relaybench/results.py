@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from warpbench.relaybench.relays import BYPASS, DIRECT, GATEWAY, OURS, PEERS, TPROXY
-from warpbench.relaybench.staleness import RATES_MBPS
+from warpbench.contenders.relays import BYPASS, DIRECT, GATEWAY, OURS, PEERS, TPROXY
 from warpbench.report.summary import Summary, Tone
 from warpbench.results import Machine
+from warpbench.workloads.staleness import RATES_MBPS
 
 FORMAT_VERSION = 1
 

@@ -2,8 +2,8 @@
 
 from warpbench.contenders import JUDGED
 from warpbench.report.summary import COLUMNS, Summary, is_doubtful
+from warpbench.report.targets import check_targets
 from warpbench.results import Results, Run, median_figure
-from warpbench.targets import check_targets
 from warpproxy.cli.program import printable
 
 _COSTS = ("queue_p95_ms", "drop_pct")

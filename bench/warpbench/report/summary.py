@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from statistics import fmean, median
 from typing import Literal
 
-from warpbench import verdicts
 from warpbench.contenders import CONTENDERS, JUDGED, OURS
 from warpbench.links.link import INTERVAL_S
-from warpbench.random_links import is_drawn
+from warpbench.links.random_links import is_drawn
+from warpbench.report import verdicts
+from warpbench.report.targets import check_targets, median_ratio, of_better_baseline
 from warpbench.results import Results, Run, median_figure
 from warpbench.scenario import Scenario
-from warpbench.targets import check_targets, median_ratio, of_better_baseline
 
 Tone = Literal["plain", "strong", "good", "bad"]
 

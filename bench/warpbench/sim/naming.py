@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from statistics import median_high
 
 from warpbench.report.summary import Summary
+from warpbench.report.verdicts import naming_delays_s
 from warpbench.scenario import Scenario
 from warpbench.sim.trial import simulate
-from warpbench.verdicts import naming_delays_s
 
 FINE_INTERVAL_S = 0.005
 _ALLOWED_RTTS = 5

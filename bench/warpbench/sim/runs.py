@@ -3,11 +3,11 @@
 from dataclasses import asdict
 
 from warpbench.commit import measured_commit
-from warpbench.figures import recovery_s
 from warpbench.links.link import LinkReport
 from warpbench.results import PathSample, Run, SenderSample
 from warpbench.scenario import Scenario
 from warpbench.sim.trial import Algorithm, simulate
+from warpbench.workloads.figures import recovery_s
 
 
 def simulated_run(

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 
 from warpbench._queue_log import QueueLog
-from warpbench.directions import data_logs, link_pairs
+from warpbench.links.directions import data_logs, link_pairs
 from warpbench.linkspec import MTU_BYTES, LinkSpec
 from warpbench.scenario import WARMUP_S, Stock
 from warpbench.sim._network import run

@@ -6,15 +6,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from warpbench import figures
 from warpbench.links.link import Bottleneck
-from warpbench.plan import REQUEST_BYTES, REQUEST_PAUSE_S, Flow, light_starts_s, plan_of
+from warpbench.report.verdicts import Observation, Reading, observe
 from warpbench.results import Figures
 from warpbench.scenario import Scenario, Stock
 from warpbench.sim._tcp import Connection
 from warpbench.sim.simulation import FIRST_PEER, Simulation
 from warpbench.sim.workloads import POLL_S, Bursts, Messages, Transfers
-from warpbench.verdicts import Observation, Reading, observe
+from warpbench.workloads import figures
+from warpbench.workloads.plan import REQUEST_BYTES, REQUEST_PAUSE_S, Flow, light_starts_s, plan_of
 from warpproxy.congestion import PathStatus
 
 # Flows that start "together" do so within this time, and a little more for each, as real ones do.

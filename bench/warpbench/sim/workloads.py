@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
-from warpbench import plan
 from warpbench.sim._tcp import Connection
+from warpbench.workloads import plan
 
 POLL_S = 0.005
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from warpbench.contenders import CONTENDERS
 from warpbench.errors import BenchError
 from warpbench.linkspec import LinkSpec
-from warpbench.training.cluster import Cluster
-from warpbench.training.ranks import Ranks
+from warpbench.topologies.cluster import Cluster
 from warpbench.training.results import Run, Workload
+from warpbench.workloads.ranks import Ranks
 
 NETWORKS: dict[str, dict[str, object]] = {
     "cross-cloud": {"rate": 100, "rtt": 20, "buf": 40},

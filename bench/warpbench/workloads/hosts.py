@@ -16,11 +16,11 @@ from warpbench.errors import BenchError
 from warpbench.linkspec import MTU_BYTES, LinkSpec
 from warpbench.namespaces import Namespace, isolate_process
 from warpbench.proxy_process import ProxyProcess
-from warpbench.relaybench import _load
-from warpbench.relaybench.workloads import abort
 from warpbench.report.saved import output_option, save_tables
 from warpbench.report.summary import Summary
 from warpbench.testbed import CLIENT_ADDRESS, Testbed, peer_address
+from warpbench.workloads import _load
+from warpbench.workloads.load import abort
 
 _LINK_MBPS = 50
 _PAYLOAD_MBPS = _LINK_MBPS * 1448 / MTU_BYTES

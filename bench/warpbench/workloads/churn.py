@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 
-from warpbench.relaybench.workloads import abort
+from warpbench.workloads.load import abort
 
 ENDINGS = ("close", "client reset", "server reset", "stalled reset", "refused")
 _DATA = random.Random(0).randbytes(400_000)

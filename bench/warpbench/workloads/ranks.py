@@ -14,9 +14,9 @@ from typing import Any, Self
 
 from warpbench.errors import BenchError
 from warpbench.namespaces import Namespace
-from warpbench.training.cluster import DEVICE, Cluster
+from warpbench.topologies.cluster import DEVICE, Cluster
 
-_JOB_MODULE = "warpbench.training.job"
+_JOB_MODULE = "warpbench.workloads.training_job"
 _MASTER_PORT = 29500
 
 

@@ -15,11 +15,11 @@ from warpbench.errors import BenchError
 from warpbench.linkspec import LinkSpec
 from warpbench.namespaces import isolate_process
 from warpbench.proxy_process import ProxyProcess
-from warpbench.relaybench import usage
-from warpbench.relaybench.workloads import abort, stream
 from warpbench.report.saved import output_option, save_tables
 from warpbench.report.summary import Summary
 from warpbench.testbed import CLIENT_ADDRESS, SITE_ADDRESS, Testbed, peer_address
+from warpbench.workloads import usage
+from warpbench.workloads.load import abort, stream
 from warpproxy.relay.budget import raise_descriptor_limit
 
 _LINK = LinkSpec(rate_mbps=200)

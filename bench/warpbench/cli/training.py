@@ -11,18 +11,18 @@ import click
 
 from warpbench.cli.measure import default_output
 from warpbench.cli.words import parse_contenders, parse_pairs, parse_seeds, split_words
+from warpbench.diagnosis import straggler as faults
 from warpbench.errors import BenchError
 from warpbench.linkspec import LinkSpec
 from warpbench.namespaces import isolate_process
 from warpbench.report.terminal import new_console, print_table
 from warpbench.results import Machine, check_writable, write_whole
 from warpbench.stats import quantile
-from warpbench.training import straggler as faults
 from warpbench.training import summary
 from warpbench.training.plot import sweep_plot
-from warpbench.training.ranks import require_torch
 from warpbench.training.results import Results, Run, Workload
 from warpbench.training.trial import NETWORKS, Trial, run_trial
+from warpbench.workloads.ranks import require_torch
 from warpproxy.cli.program import printable
 
 _HEADLINE_IMPAIRMENT = {"jitter": 5, "reorder": 1, "loss": 0.5}

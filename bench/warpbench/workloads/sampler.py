@@ -7,9 +7,8 @@ from http.client import HTTPException
 from statistics import fmean
 from typing import Any, Self
 
-from warpbench import netlink
 from warpbench.errors import BenchError
-from warpbench.links import Link
+from warpbench.links import Link, netlink
 from warpbench.links.link import INTERVAL_S
 from warpbench.namespaces import Namespace
 from warpbench.proxy_process import ProxyProcess

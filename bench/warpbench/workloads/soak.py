@@ -12,16 +12,16 @@ from typing import NamedTuple
 
 import click
 
+from warpbench.contenders.relays import Options
 from warpbench.errors import BenchError
 from warpbench.linkspec import LinkSpec
 from warpbench.namespaces import isolate_process
 from warpbench.proxy_process import ProxyProcess
-from warpbench.relaybench import churn, usage
 from warpbench.relaybench.cli import congestion_option
-from warpbench.relaybench.relays import Options
 from warpbench.report.saved import output_option, save_tables
 from warpbench.report.summary import Summary
 from warpbench.testbed import CLIENT_ADDRESS, SERVER_ADDRESS, SITE_ADDRESS, Testbed
+from warpbench.workloads import churn, usage
 
 PEERS = 64
 CLIENTS = 16

@@ -8,11 +8,11 @@ from statistics import fmean, median
 
 from warpbench.links.link import INTERVAL_S, Bottleneck
 from warpbench.linkspec import MTU_BYTES, LinkSpec
-from warpbench.plan import Plan, Visit
 from warpbench.results import Figures, SenderSample
 from warpbench.scenario import Scenario
 from warpbench.stats import jain_index, quantile
-from warpbench.traffic import Received
+from warpbench.workloads.plan import Plan, Visit
+from warpbench.workloads.traffic import Received
 
 _HEADER_BYTES = 52  # IPv4, TCP and its timestamps
 _RECOVERED_PART = 0.8

@@ -12,12 +12,12 @@ from tempfile import TemporaryDirectory
 import click
 
 from warpbench.namespaces import Namespace, connect, isolate_process
-from warpbench.packets.sites import events
-from warpbench.packets.tunnels import wait_for
 from warpbench.proxy_process import ProxyProcess
 from warpbench.report.saved import output_option, save_tables
 from warpbench.report.summary import Summary
 from warpbench.report.terminal import new_console, print_table
+from warpbench.topologies.sites import events
+from warpbench.topologies.tunnels import wait_for
 
 _TARGET = "10.3.0.2", 51820
 _DATAGRAM_BYTES = 1472

@@ -1,4 +1,4 @@
-"""Sites on the kernel whose diagnosis is known: python -m warpbench.diagnosis_sites NAME"""
+"""Sites on the kernel whose diagnosis is known: python -m warpbench.diagnosis.sites NAME"""
 
 import threading
 import time
@@ -15,7 +15,7 @@ from warpbench.linkspec import LinkSpec
 from warpbench.namespaces import isolate_process
 from warpbench.proxy_process import ProxyProcess
 from warpbench.testbed import Testbed, peer_address
-from warpbench.traffic import Route, Traffic
+from warpbench.workloads.traffic import Route, Traffic
 
 _PORT, _RIVAL_PORT = 80, 81
 _LOOK_EVERY_S = 0.5

@@ -16,13 +16,13 @@ from tempfile import TemporaryDirectory
 import click
 
 from warpbench.namespaces import Namespace, connect, isolate_process
-from warpbench.packets.dialler import PAIR_PORT, Dialler
-from warpbench.packets.tunnels import wait_for
 from warpbench.proxy_process import ProxyProcess
-from warpbench.relaybench import usage
 from warpbench.report.saved import output_option, save_tables
 from warpbench.report.summary import Summary
 from warpbench.report.terminal import new_console, print_table
+from warpbench.topologies.tunnels import wait_for
+from warpbench.workloads import usage
+from warpbench.workloads.dialler import PAIR_PORT, Dialler
 from warpproxy.config.pair_keys import PairKey
 
 _HUB, _PUBLIC, _NEXT_PUBLIC, _PORT = "10.3.0.2", "10.9.0.1", "10.9.0.2", 5004

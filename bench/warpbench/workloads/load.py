@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
+from warpbench.contenders import relays
+from warpbench.contenders.relays import Options, Rig
 from warpbench.errors import BenchError
 from warpbench.linkspec import LinkSpec
-from warpbench.relaybench import _load, relays, usage
-from warpbench.relaybench.connects import time_connects
-from warpbench.relaybench.relays import Options, Rig
 from warpbench.stats import quantile
 from warpbench.testbed import CLIENT_ADDRESS, SERVER_ADDRESS, SITE_ADDRESS, Testbed
+from warpbench.workloads import _load, usage
+from warpbench.workloads.connects import time_connects
 from warpproxy.config import Address
 from warpproxy.relay import sockaddr
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from warpbench.deployments import tunnels
 from warpbench.errors import BenchError
 from warpbench.namespaces import Namespace
+from warpbench.topologies import router_tunnels as tunnels
 
 NEAR_INNER, FAR_INNER = "10.210.0.2", "10.210.0.1"
 _WIREGUARD_PORT = 51820

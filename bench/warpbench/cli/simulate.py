@@ -11,13 +11,13 @@ from warpbench.cli import run
 from warpbench.cli.words import parse_seeds
 from warpbench.errors import BenchError
 from warpbench.report import summary
+from warpbench.report.targets import baselines
 from warpbench.report.terminal import new_console, print_results, print_table
 from warpbench.results import check_writable
 from warpbench.scenario import Scenario, Stock
 from warpbench.sim import naming
 from warpbench.sim.runs import simulated_run
 from warpbench.sim.trial import Algorithm
-from warpbench.targets import baselines
 
 Step = TypeVar("Step")
 

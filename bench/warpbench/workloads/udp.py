@@ -11,10 +11,10 @@ from collections.abc import Callable
 from warpbench.deployments.cases import FAR_HOST_ADDRESS
 from warpbench.errors import BenchError
 from warpbench.namespaces import Namespace, stop_process
-from warpbench.packets.sites import Sites
-from warpbench.packets.tunnels import spawn_quietly, wait_for
 from warpbench.testbed import CLIENT_ADDRESS
-from warpbench.traffic import Route, Traffic
+from warpbench.topologies.sites import Sites
+from warpbench.topologies.tunnels import spawn_quietly, wait_for
+from warpbench.workloads.traffic import Route, Traffic
 
 Figures = dict[str, float]
 #: Takes far_host's address, inside the tunnel if there is one, and the seconds to run for.

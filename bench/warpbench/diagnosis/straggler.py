@@ -13,10 +13,10 @@ from typing import Any
 from warpbench.contenders import CONTENDERS
 from warpbench.linkspec import LinkSpec
 from warpbench.proxy_process import ProxyProcess, installed_script
-from warpbench.traffic import Route, Traffic
-from warpbench.training.cluster import Cluster, Host
-from warpbench.training.ranks import Ranks
+from warpbench.topologies.cluster import Cluster, Host
 from warpbench.training.results import Workload
+from warpbench.workloads.ranks import Ranks
+from warpbench.workloads.traffic import Route, Traffic
 
 RANKS = 4
 BAD_RANK = 2

@@ -1,4 +1,4 @@
-"""Checks the diagnosis on random links and workloads: python -m warpbench.diagnosis_check"""
+"""Checks the diagnosis on random links and workloads: python -m warpbench.diagnosis.check"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from itertools import islice
 
 import click
 
-from warpbench.diagnosis_cases import POLL_S, Case, draw_case, play
+from warpbench.diagnosis.cases import POLL_S, Case, draw_case, play
 from warpbench.sim.simulation import Simulation
 from warpproxy.diagnosis.observer import Observer, Survey
 from warpproxy.diagnosis.paths import Diagnosis

@@ -8,9 +8,9 @@ import time
 from collections.abc import Iterable, Sequence
 
 from warpbench.errors import BenchError
-from warpbench.fleet.site import CLIENTS, LAN, SERVERS, VERSIONS, WAN, Site, gateway_host
 from warpbench.namespaces import stop_process
 from warpbench.proxy_process import ProxyProcess, installed_script
+from warpbench.topologies.fleet import CLIENTS, LAN, SERVERS, VERSIONS, WAN, Site, gateway_host
 
 ADMIN_PORT = 9470
 

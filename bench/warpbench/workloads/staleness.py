@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from warpbench.contenders.relays import Options
 from warpbench.linkspec import LinkSpec
-from warpbench.relaybench.relays import Options
 from warpbench.stats import quantile
 from warpbench.testbed import SERVER_ADDRESS, Testbed
 

@@ -1,0 +1,1 @@
+"""Checks of the proxy's diagnosis against faults that are known."""

@@ -1,0 +1,1 @@
+"""The networks of namespaces that a scenario is played on."""

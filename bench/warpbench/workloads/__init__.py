@@ -1,0 +1,1 @@
+"""The traffic that a scenario plays, and the figures that it gives."""

@@ -7,6 +7,14 @@
 #define SEC(name) __attribute__((section(name), used))
 #define MAP_NUMBER(name, value) int(*name)[value]
 #define MAP_TYPE(name, type) type *name
+#define MAP(name, kind, flags, entries, key_type, value_type) \
+	struct {                                              \
+		MAP_NUMBER(type, kind);                       \
+		MAP_NUMBER(map_flags, flags);                 \
+		MAP_NUMBER(max_entries, entries);             \
+		MAP_TYPE(key, key_type);                      \
+		MAP_TYPE(value, value_type);                  \
+	} name SEC(".maps")
 /* The verifier checks such a function once, not for each call, and its stack is its own. Linux 6.1
  * needs both. Its arguments are numbers, the packet, or pointers to numbers that may be null. */
 #define CHECKED_ONCE __attribute__((noinline))

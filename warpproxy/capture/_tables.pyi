@@ -14,6 +14,7 @@ LEASE_S: float
 OUTCOME_COUNT: int
 
 def pack_interface(link_bytes: int, mtu: int, is_wanted: bool, is_port: bool) -> bytes: ...
+def pack_rule(fields: _Rule) -> bytes: ...
 
 class Tables:
     is_drained: bool

@@ -8,15 +8,15 @@ from itertools import islice
 
 from warpproxy.bpf.loader import BpfObject, read_image, refusal
 from warpproxy.capture import links, policy
+from warpproxy.capture._tables import pack_rule
 from warpproxy.capture.netlink import NETLINK_ROUTE, Netlink
 from warpproxy.config import Config
 from warpproxy.errors import explaining
 from warpproxy.watch.counts import MOST_PEERS, Counts, Direction
 
-# `struct counts` and `struct policy` of ext/bpf/watch, and `struct rule` of ext/bpf/splice/flow.h.
+# `struct counts` and `struct policy` of ext/bpf/watch.
 _COUNTS = struct.Struct(f"={len(Counts._fields)}Q")
 _POLICY = struct.Struct("=4I")
-_RULE = struct.Struct("=16s16s2H3B9x")
 _INDEX = struct.Struct("=I")
 
 
@@ -44,9 +44,7 @@ class Tap(ExitStack):
         rules = bypass + sections[policy.Section.ACCELERATE]
         table = self._programs.map("watch_rules")
         for index, rule in enumerate(rules):
-            ports = rule.first_port, rule.last_port
-            traits = rule.sides, rule.version, rule.is_inbound_only
-            table.update(_INDEX.pack(index), _RULE.pack(rule.network, rule.mask, *ports, *traits))
+            table.update(_INDEX.pack(index), pack_rule(rule))
         # With a new number, each connection is held against the rules again.
         self._policy_number += 1
         packed = _POLICY.pack(self._policy_number, config.capture.sidecar, len(bypass), len(rules))

@@ -50,12 +50,7 @@ struct activity {
 	u64 proxied_us, direct_us;
 };
 
-struct {
-	MAP_NUMBER(type, MAP_LRU_HASH);
-	MAP_NUMBER(max_entries, MOST_CONNECTIONS);
-	MAP_TYPE(key, struct key);
-	MAP_TYPE(value, struct connection);
-} gain_flows SEC(".maps");
+MAP(gain_flows, MAP_LRU_HASH, 0, MOST_CONNECTIONS, struct key, struct connection);
 
 struct {
 	MAP_NUMBER(type, MAP_QUEUE);
@@ -63,28 +58,13 @@ struct {
 	MAP_TYPE(value, struct sample);
 } gain_samples SEC(".maps");
 
-struct {
-	MAP_NUMBER(type, MAP_ARRAY);
-	MAP_NUMBER(max_entries, 1);
-	MAP_TYPE(key, u32);
-	MAP_TYPE(value, struct settings);
-} gain_settings SEC(".maps");
+MAP(gain_settings, MAP_ARRAY, 0, 1, u32, struct settings);
 
 /* When each group last moved a download, and an upload. */
-struct {
-	MAP_NUMBER(type, MAP_ARRAY);
-	MAP_NUMBER(max_entries, 2);
-	MAP_TYPE(key, u32);
-	MAP_TYPE(value, struct activity);
-} gain_activity SEC(".maps");
+MAP(gain_activity, MAP_ARRAY, 0, 2, u32, struct activity);
 
 /* Never written: a connection is too large to be made on the stack. */
-struct {
-	MAP_NUMBER(type, MAP_ARRAY);
-	MAP_NUMBER(max_entries, 1);
-	MAP_TYPE(key, u32);
-	MAP_TYPE(value, struct connection);
-} gain_blank SEC(".maps");
+MAP(gain_blank, MAP_ARRAY, 0, 1, u32, struct connection);
 
 INLINE u32 digest(const struct address *address)
 {
@@ -291,13 +271,16 @@ INLINE void on_segment(const struct packet *packet, int is_outgoing, u32 device)
 			  !connection->client_is_near);
 }
 
-INLINE int is_lan(const struct settings *settings, u32 device)
+/* Inlined, each comparison would double the paths that the verifier follows through its caller. */
+CHECKED_ONCE int is_lan(u32 device)
 {
-	int is_found = 0;
+	const struct settings *settings = only_entry(&gain_settings);
 
-	for (int index = 0; index < MOST_LANS; index++)
-		is_found |= settings->lan_devices[index] == device;
-	return is_found;
+	for (int index = 0; settings && index < MOST_LANS; index++) {
+		if (settings->lan_devices[index] == device)
+			return 1;
+	}
+	return 0;
 }
 
 SEC("socket")
@@ -324,7 +307,7 @@ int gain_watch(struct __sk_buff *skb)
 		if (packet.tcp.flags & TCP_ACK)
 			on_syn_ack(&packet, is_outgoing, group);
 		else
-			on_syn(&packet, is_outgoing, is_lan(settings, skb->ifindex), group);
+			on_syn(&packet, is_outgoing, is_lan(skb->ifindex), group);
 	} else if (packet.tcp.flags & (TCP_ACK | TCP_RST)) {
 		on_segment(&packet, is_outgoing, skb->ifindex);
 	}

@@ -5,15 +5,6 @@
 #include "../packet.h"
 #include "flows.h"
 
-#define MAP(name, kind, flags, entries, key_type, value_type) \
-	struct {                                              \
-		MAP_NUMBER(type, kind);                       \
-		MAP_NUMBER(map_flags, flags);                 \
-		MAP_NUMBER(max_entries, entries);             \
-		MAP_TYPE(key, key_type);                      \
-		MAP_TYPE(value, value_type);                  \
-	} name SEC(".maps")
-
 struct tunnel_key {
 	struct address destination;
 	u32 id;

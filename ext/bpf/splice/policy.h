@@ -3,50 +3,21 @@
 #define SPLICE_POLICY_H
 
 #include "maps.h"
-
-enum { BOTH_SIDES = 1 << OUTER | 1 << INNER };
-
-struct addresses {
-	struct address of[2];
-};
-
-/* With the server's port, or with 0, which only a rule without ports matches. */
-enum { VERSION_SHIFT = 16, IS_INBOUND = 1 << 24 };
+#include "rule.h"
 
 struct search {
 	const struct addresses *addresses;
 	u32 first, traits, sides, found;
 };
 
-INLINE int holds(const struct rule *rule, const struct address *address)
-{
-	u32 difference = 0;
-
-#pragma unroll
-	for (int word = 0; word < 4; word++) {
-		difference |= (address->words[word] & rule->mask.words[word]) ^ rule->network.words[word];
-		/* Else the compiler makes a branch of each word. */
-		__asm__ volatile("" : "+r"(difference));
-	}
-	return !difference;
-}
-
 static long try_rule(u32 turn, struct search *search)
 {
 	u32 index = search->first + turn;
 	struct rule *rule = bpf_map_lookup_elem(&splice_rules, &index);
-	u32 traits = search->traits;
 
 	if (!rule)
 		return 1;
-	if ((u16)traits < rule->first_port || (u16)traits > rule->last_port ||
-	    (rule->version && rule->version != (u8)(traits >> VERSION_SHIFT)) ||
-	    (rule->is_inbound_only && !(traits & IS_INBOUND)))
-		return 0;
-	u32 sides = rule->sides & search->sides;
-
-	if (!(sides & 1 << OUTER && holds(rule, &search->addresses->of[OUTER])) &&
-	    !(sides & 1 << INNER && holds(rule, &search->addresses->of[INNER])))
+	if (!matches(rule, search->addresses, search->traits, search->sides))
 		return 0;
 	if (!rule->has_matched)
 		rule->has_matched = 1;

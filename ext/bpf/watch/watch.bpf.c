@@ -2,7 +2,7 @@
  *
  * It looks where the splice would be, so it sees the same addresses, and a routed packet once.
  * docs/watching.md has the method. */
-#include "../splice/flow.h"
+#include "../splice/rule.h"
 #include "stream.h"
 
 #define MOST_CONNECTIONS 16384
@@ -36,50 +36,26 @@ struct policy {
 	u32 number, is_sidecar, bypass_rules, rules;
 };
 
-#define MAP(name, kind, entries, key_type, value_type) \
-	struct {                                       \
-		MAP_NUMBER(type, kind);                \
-		MAP_NUMBER(max_entries, entries);      \
-		MAP_TYPE(key, key_type);               \
-		MAP_TYPE(value, value_type);           \
-	} name SEC(".maps")
-
-MAP(watch_flows, MAP_LRU_HASH, MOST_CONNECTIONS, struct ends, struct watched);
+MAP(watch_flows, MAP_LRU_HASH, 0, MOST_CONNECTIONS, struct ends, struct watched);
 /* The proxy empties it once a second. */
-MAP(watch_peers, MAP_HASH, MOST_PEERS, struct address, struct peer);
-MAP(watch_devices, MAP_HASH, MOST_DEVICES, u32, u8);
-MAP(watch_policy, MAP_ARRAY, 1, u32, struct policy);
-MAP(watch_rules, MAP_ARRAY, MOST_RULES, u32, struct rule);
+MAP(watch_peers, MAP_HASH, 0, MOST_PEERS, struct address, struct peer);
+MAP(watch_devices, MAP_HASH, 0, MOST_DEVICES, u32, u8);
+MAP(watch_policy, MAP_ARRAY, 0, 1, u32, struct policy);
+MAP(watch_rules, MAP_ARRAY, 0, MOST_RULES, u32, struct rule);
 /* Never written: zeros for a connection or a peer, which are too large for the stack. */
-MAP(watch_blank, MAP_ARRAY, 1, u32, struct watched);
+MAP(watch_blank, MAP_ARRAY, 0, 1, u32, struct watched);
 
 struct search {
-	struct address of[2];
-	u32 version, server_port, is_inbound, found;
+	struct addresses addresses;
+	u32 traits, found;
 };
-
-INLINE int holds(const struct rule *rule, const struct address *address)
-{
-	u32 difference = 0;
-
-	for (int word = 0; word < 4; word++) {
-		difference |= (address->words[word] & rule->mask.words[word]) ^ rule->network.words[word];
-		__asm__ volatile("" : "+r"(difference));
-	}
-	return !difference;
-}
 
 static long try_rule(u32 index, struct search *search)
 {
 	u32 key = index;
 	const struct rule *rule = bpf_map_lookup_elem(&watch_rules, &key);
 
-	if (!rule || search->server_port < rule->first_port || search->server_port > rule->last_port ||
-	    (rule->version && rule->version != search->version) ||
-	    (rule->is_inbound_only && !search->is_inbound))
-		return 0;
-	if (!(rule->sides & 1 << OUTER && holds(rule, &search->of[OUTER])) &&
-	    !(rule->sides & 1 << INNER && holds(rule, &search->of[INNER])))
+	if (!rule || !matches(rule, &search->addresses, search->traits, BOTH_SIDES))
 		return 0;
 	search->found = index + 1;
 	return 1;
@@ -91,14 +67,12 @@ CHECKED_ONCE int is_listed(const struct ends *ends, u32 version, u32 is_inbound)
 
 	if (!ends || !policy)
 		return 0;
-	struct search search = {
-		.version = version,
-		.server_port = swap16(is_inbound ? ends->near_port : ends->far_port),
-		.is_inbound = is_inbound,
-	};
+	struct search search = { .traits = version << VERSION_SHIFT };
+
+	search.traits |= is_inbound ? swap16(ends->near_port) | IS_INBOUND : swap16(ends->far_port);
 	/* As the splice sees them: a gateway's outer end is on its LAN. */
-	search.of[OUTER] = *(policy->is_sidecar ? &ends->far : &ends->near);
-	search.of[INNER] = *(policy->is_sidecar ? &ends->near : &ends->far);
+	search.addresses.of[OUTER] = *(policy->is_sidecar ? &ends->far : &ends->near);
+	search.addresses.of[INNER] = *(policy->is_sidecar ? &ends->near : &ends->far);
 	bpf_loop(policy->rules, try_rule, &search, 0);
 	return search.found > policy->bypass_rules;
 }

@@ -21,6 +21,12 @@ def pack_interface(uint32_t link_bytes, uint32_t mtu, bint is_wanted, bint is_po
     return (<char *>&interface)[:sizeof(interface)]
 
 
+def pack_rule(fields):
+    cdef splice.rule rule
+    write_rule(&rule, fields)
+    return (<char *>&rule)[:sizeof(rule)]
+
+
 cdef class Tables:
     cdef uint8_t[::1] _settings_memory, _rules_memory, _flows_memory
     cdef splice.settings *_settings

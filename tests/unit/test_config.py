@@ -192,10 +192,13 @@ def test_the_descriptor_budget():
 
 
 def test_the_manual_has_a_valid_example_and_names_every_key(load):
-    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    docs = Path(__file__).parents[2] / "docs"
+    manual, reference = (
+        (docs / f"{page}.md").read_text() for page in ("configuration", "reference")
+    )
     assert load(manual.split("```toml")[1].split("```")[0]).congestion == "warp"
     keys = {*Config.model_fields, *RelayConfig.model_fields, *PathConfig.model_fields}
-    assert [key for key in keys if not re.search(rf"`\[*{key}\]*`", manual)] == []
+    assert [key for key in keys if not re.search(rf"`\[*{key}\]*[`=]", reference)] == []
 
 
 def test_an_option_that_takes_one_value_is_refused_twice():

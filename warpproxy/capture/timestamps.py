@@ -6,6 +6,17 @@ hits an ACK that a later ACK has overtaken, and data that a retransmission has o
 - The option is blanked in arriving ACKs that have SACK blocks and no data.
 - From its first such ACK, a connection's clock ticks coarsely on the wire.
 
+Both are needed: with blanking alone, each repair makes new losses. They rest on this, from
+net/ipv4/tcp_input.c in Linux 6.1:
+
+- PAWS checks only a segment that has the option. A blanked ACK still meets the checks of its
+  numbers, and leaves `ts_recent` to plain ACKs and data. It took the slow path anyway.
+- The echo of a coarse clock is set to zero, which the kernel takes for none. RTT samples then come
+  from send times alone, and a needless resend shows by DSACK and F-RTO, and not by Eifel.
+
+Here the clock is rounded up, so it never steps back. A connection that finds the set of coarse
+ones full gets the first remedy only.
+
 docs/timestamps.md has the reasons. The splice does the same for its flows, in eBPF.
 """
 

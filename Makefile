@@ -49,7 +49,7 @@ test-install:
 # The slower tests of capture: endpoints' options, a crowd let go, random hosts, and a real WireGuard.
 test-capture:
 	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) \
-		--optional conntrack procps wireguard-go wireguard-tools
+		--optional conntrack iperf3 procps wireguard-go wireguard-tools
 	scripts/awake .venv/bin/pytest -ra \
 		$(filter-out %_upgrade.py,$(wildcard tests/capture/check_*.py)) $(ARGS)
 

@@ -1,7 +1,8 @@
-"""How `warpproxy reload` reaches a proxy in its network namespace, and hears the outcome.
+"""How a command asks a proxy in its network namespace, with no address and no token.
 
-The socket is abstract, so it needs no address or token. Like a signal, it obeys root and the
-proxy's own user. The answer is a JSON object whose `problem` is null if the config was applied.
+The socket is abstract. Like a signal, it obeys root and the proxy's own user. A request is one
+word, and the answer is JSON. Each process has a socket that is named for its id, and capture has
+one more, which passes from process to process with the flows.
 """
 
 import asyncio
@@ -12,63 +13,70 @@ import re
 import socket
 from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import Any
 
-from warpproxy.credentials import peer_of
+from warpproxy.credentials import Peer, peer_of
 from warpproxy.errors import WarpproxyError
 
-_NAME = "warpproxy/reload/"
-_REQUEST = b"reload\n"
-_REQUEST_TIMEOUT_S = 3
-#: A reload waits for a handover under way, and that for up to a minute.
-_ANSWER_TIMEOUT_S = 80
-_MAX_ANSWER_BYTES = 1 << 16
+_PROCESS = "warpproxy/process/"
+_TIMEOUT_S = 3
+_MAX_ANSWER_BYTES = 1 << 20
 
 
-async def serve(reload: Callable[[], Awaitable[str | None]]) -> asyncio.AbstractServer:
-    """`reload` returns why it refused, or None."""
+def listen(name: str) -> socket.socket:
+    with contextlib.ExitStack() as stack:
+        sock = stack.enter_context(socket.socket(socket.AF_UNIX))
+        sock.bind(f"\0{name}")
+        sock.listen()
+        stack.pop_all()
+    return sock
+
+
+async def serve(
+    listener: socket.socket, respond: Callable[[str], Awaitable[dict[str, object] | None]]
+) -> asyncio.AbstractServer:
+    """The listener stays the caller's."""
 
     async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
-            uid = peer_of(writer.get_extra_info("socket")).uid
-            if await asyncio.wait_for(reader.readline(), _REQUEST_TIMEOUT_S) != _REQUEST:
-                return
-            is_allowed = uid in (0, os.geteuid())
-            problem = await reload() if is_allowed else "only root and its own user may: use sudo"
-            writer.write(json.dumps({"problem": problem}).encode())
+            if peer_of(writer.get_extra_info("socket")).uid in (0, os.geteuid()):
+                word = (await asyncio.wait_for(reader.readline(), _TIMEOUT_S)).decode().strip()
+                writer.write(json.dumps(await respond(word)).encode())
 
-    sock = socket.socket(socket.AF_UNIX)
-    try:
-        sock.bind(f"\0{_NAME}{os.getpid()}")
-    except OSError:
-        sock.close()
-        raise
-    return await asyncio.start_unix_server(answer, sock=sock, limit=64)
+    return await asyncio.start_unix_server(answer, sock=listener.dup(), limit=64)
+
+
+def ask(
+    name: str, word: str, is_proxy: Callable[[Peer], bool], timeout_s: float = _TIMEOUT_S
+) -> dict[str, Any] | None:
+    """None if no proxy is there, or it does not know the word. Anyone may have bound the name."""
+    with socket.socket(socket.AF_UNIX) as sock:
+        sock.settimeout(timeout_s)
+        try:
+            sock.connect(f"\0{name}")
+            if not is_proxy(peer := peer_of(sock)):
+                return None
+            if os.geteuid() not in (0, peer.uid):
+                raise WarpproxyError("the proxy answers only root and its own user: use sudo")
+            sock.sendall(f"{word}\n".encode())
+            with sock.makefile("rb") as stream:
+                answer = json.loads(stream.read(_MAX_ANSWER_BYTES))
+        except (TimeoutError, BlockingIOError):
+            raise WarpproxyError("the proxy does not answer: see its log, and restart it") from None
+        except (OSError, ValueError, RecursionError):
+            return None
+    return answer if isinstance(answer, dict) else None
+
+
+def listen_as_process() -> socket.socket:
+    return listen(f"{_PROCESS}{os.getpid()}")
 
 
 def running_pids() -> list[int]:
     sockets = Path("/proc/net/unix").read_text(errors="replace")
-    return sorted({int(pid) for pid in re.findall(rf" @{_NAME}([0-9]+)$", sockets, re.MULTILINE)})
+    return sorted({int(pid) for pid in re.findall(rf" @{_PROCESS}([0-9]+)$", sockets, re.M)})
 
 
-def request(pid: int) -> None:
-    """Returns once the config is applied. Raises WarpproxyError if it is not."""
-    with socket.socket(socket.AF_UNIX) as sock:
-        sock.settimeout(_ANSWER_TIMEOUT_S)
-        try:
-            sock.connect(f"\0{_NAME}{pid}")
-            if peer_of(sock).pid != pid:
-                raise ConnectionRefusedError
-            sock.sendall(_REQUEST)
-            with sock.makefile("rb") as stream:
-                problem = json.loads(stream.read(_MAX_ANSWER_BYTES))["problem"]
-        except ConnectionRefusedError:
-            raise WarpproxyError(
-                f"process {pid} is no proxy in these network and PID namespaces: "
-                "run this where the proxy runs, or send it SIGHUP"
-            ) from None
-        except (OSError, ValueError, KeyError, TypeError):
-            raise WarpproxyError(
-                f"process {pid} did not say whether it has reloaded: see its log"
-            ) from None
-    if problem is not None:
-        raise WarpproxyError(f"reload refused, and the running config stays: {problem}")
+def ask_process(pid: int, word: str, timeout_s: float = _TIMEOUT_S) -> dict[str, Any] | None:
+    # A proxy in another container of this pod has no id here.
+    return ask(f"{_PROCESS}{pid}", word, lambda peer: peer.pid in (pid, 0), timeout_s)

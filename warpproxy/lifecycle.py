@@ -9,7 +9,7 @@ import socket
 import time
 from collections.abc import Callable, Coroutine, Sequence
 
-from warpproxy import logs, reloading
+from warpproxy import control_socket, logs
 from warpproxy.config import Config
 from warpproxy.congestion import PathLimit
 from warpproxy.errors import WarpproxyError
@@ -65,7 +65,7 @@ class Lifecycle:
                 runtime.sockets.close_unclaimed()
                 self._spawn(self._log_failures())
                 successors = self._welcome_successors(stack)
-                await self._welcome_reloads(stack)
+                await self._welcome_requests(stack)
                 runtime.phase = Phase.READY
                 for component in components:
                     component.on_ready()
@@ -110,11 +110,18 @@ class Lifecycle:
             await asyncio.sleep(LOG_FAILURES_EVERY_S)
             self._runtime.relay.log_failures()
 
-    async def _welcome_reloads(self, stack: contextlib.AsyncExitStack) -> None:
+    async def _welcome_requests(self, stack: contextlib.AsyncExitStack) -> None:
         try:
-            stack.callback((await reloading.serve(self._reload)).close)
+            with control_socket.listen_as_process() as listener:
+                stack.callback((await control_socket.serve(listener, self._respond)).close)
         except OSError as error:
             log.warning("`warpproxy reload` cannot reach this process, but SIGHUP can: %s", error)
+
+    async def _respond(self, word: str) -> dict[str, object] | None:
+        if word == "reload":
+            return {"problem": await self._reload()}
+        request = self._runtime.control_requests.get(word)
+        return request() if request else None
 
     async def _reload(self) -> str | None:
         """Returns why it was refused, or None."""

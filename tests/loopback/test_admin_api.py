@@ -320,12 +320,3 @@ def test_several_proxies_give_one_answer(tmp_path):
     assert last.startswith("Left out: no answer from a proxy at 127.0.0.1:1")
     assert "none of the 5 proxies" in run_script("warpproxy", "explain", *flags).stderr
     assert "up to 7d" in run_script("warpproxy", "explain", "--since=8d").stderr
-
-
-def test_what_a_hubs_own_server_sends_is_not_called_a_slow_download(admin):
-    async def view():
-        return {"reports": [{"kind": "download", "peer": peer} for peer in ("10.0.0.1", "::2")]}
-
-    admin.runtime.admin_views["packets"] = view
-    admin.surveyor.is_ours = "10.0.0.1".__eq__
-    assert [report["peer"] for report in admin.get_json("/api/v1/packets")["reports"]] == ["::2"]

@@ -369,6 +369,12 @@ def test_coverage_is_shown_and_so_is_a_failing_gain_route(browser, admin):
     says(
         browser, "#coverage", "6.0% of connections, and 25% of bytes. Direct: no room 90%, bypassed"
     )
+
+    async def without_ebpf():
+        return await make_coverage() | {"problem": "no eBPF"}
+
+    admin.runtime.admin_views["coverage"] = without_ebpf
+    says(browser, "#coverage", "All connections go direct: no eBPF.")
     shows(browser, "#gain b", ["Not measured"])
     admin.call(admin.gain.ask(lambda ledger: setattr(ledger, "report", None)))
     says(browser, "#gain", "refuses (Internal Server Error) when asked for the gain")

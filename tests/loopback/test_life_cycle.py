@@ -233,6 +233,6 @@ def test_the_reload_command_waits_and_fails_with_the_cause(start_proxy, tmp_path
     assert "name one with --pid" in run_script("warpproxy", "reload").stderr
     assert "process 1 is no proxy" in run_script("warpproxy", "reload", "--pid", 1).stderr
     with socket.socket(socket.AF_UNIX) as impostor:
-        impostor.bind("\0warpproxy/reload/1")
+        impostor.bind("\0warpproxy/process/1")
         impostor.listen()
         assert "process 1 is no proxy" in run_script("warpproxy", "reload", "--pid", 1).stderr

@@ -319,6 +319,11 @@ def test_without_ebpf_it_says_so_and_forwards_on(network, tmp_path):
     assert not network.is_captured(proxy, listener)
     assert "clsact" not in network.client.run("tc qdisc show")
     assert "warpproxy_capture_active 0" in proxy.get("/metrics")[1]
+    status = run_in(network.client, "status", f"--admin=127.0.0.1:{proxy.admin_port}").stdout
+    assert "Yes, but it captures nothing." in status
+    assert "all connections go direct: not allowed to load eBPF" in " ".join(status.split())
+    doctor = run_in(network.client, "doctor")
+    assert (doctor.returncode, "captures nothing: not allowed" in doctor.stdout) == (1, True)
     client = network.socket(network.client, "127.0.0.1")
     client.connect(("127.0.0.1", 8080))
     converse(client, network.enter_context(listener.accept()[0]))

@@ -8,7 +8,7 @@ from support import require_root, wait_until
 from support.capture import run_in
 from warpbench.diagnosis.sites import SITES, answer_of, running, watch
 from warpbench.linkspec import LinkSpec
-from warpbench.testbed import SERVER_ADDRESS, Testbed
+from warpbench.testbed import CLIENT_ADDRESS, SERVER_ADDRESS, Testbed
 from warpbench.workloads.traffic import Route, Traffic
 
 
@@ -57,3 +57,41 @@ def test_an_outage_is_named_logged_once_and_remembered(start_proxy, tmp_path):
         )
     assert f"{SERVER_ADDRESS}: Unreachable: data waits" in told.stdout
     assert "s of trouble (unreachable)" in told.stdout
+
+
+def test_a_hub_does_not_disown_the_download_that_it_speeds_up(start_proxy):
+    """Its clients are behind the bad link, and the server is near."""
+    link = LinkSpec.parse({"rate": 5, "jitter": 8, "reorder": 1, "loss": 1})
+    with (
+        Testbed(link, near=LinkSpec.parse({"rtt": 4})) as testbed,
+        Traffic(testbed.link, 1) as traffic,
+    ):
+        hub, server, client = testbed.site, testbed.client, testbed.server
+        proxy = start_proxy("--gateway", "wan0", "--drain-timeout", 0, namespace=hub)
+        testbed.link.start()
+        traffic.serve(server, 80, "cubic")
+        traffic.download(Route(client, CLIENT_ADDRESS, 80, "cubic"))
+
+        def downloads():
+            return proxy.get_json("/api/v1/packets")["reports"]
+
+        wait_until(lambda: [each["diagnosis"] for each in downloads()] == ["slow-receiver"], 20)
+        wait_until(lambda: proxy.get_json("/api/v1/status")["trouble"]["worst"], 20)
+        told = run_in(hub, "explain", f"--admin=127.0.0.1:{proxy.admin_port}").stdout
+        told += run_in(hub, "doctor").stdout
+    assert "warpproxy rides it out" in told
+    assert "cannot speed" not in told
+    assert "more gateways" not in told
+
+
+def test_a_clients_upload_is_no_download(start_proxy):
+    with (
+        Testbed(LinkSpec.parse({"rate": 5}), near=LinkSpec.parse({"rtt": 4})) as testbed,
+        Traffic(testbed.link, 1) as traffic,
+    ):
+        proxy = start_proxy("--gateway", "lan0", "--drain-timeout", 0, namespace=testbed.site)
+        testbed.link.start()
+        received = traffic.receive(testbed.server, 80)
+        traffic.upload(Route(testbed.client, SERVER_ADDRESS, 80, "cubic"))
+        wait_until(lambda: received)
+        assert proxy.get_json("/api/v1/packets")["reports"] == []

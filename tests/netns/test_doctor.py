@@ -10,6 +10,7 @@ from support.capture import (
     run_in,
     without_capabilities,
 )
+from warpproxy.doctor import packets
 
 
 def doctor(namespace, *arguments, **options):
@@ -85,3 +86,14 @@ def test_it_asks_a_running_proxy_and_names_a_routes_algorithm(network):
     assert f"replaces ours for --forward: {SERVER[4]}/32 (cubic)" in done.stdout
     assert done.stderr == ""
     converse(*flow)
+
+
+def test_a_few_packets_past_a_bound_are_no_reason_for_more_gateways():
+    def fixes(state, over_limit):
+        services = {"downloads": {"packets": 50_000, "over_limit": over_limit}}
+        status = {"state": state, "problem": None, "problems": {}, "services": services}
+        return [finding.fix for finding in packets.running(status) if finding.fix]
+
+    assert fixes("active", 300) == []
+    assert fixes("active", 3000) == ["--bypass the peers that need no repair"]
+    assert "more gateways" in fixes("overloaded", 0)[0]

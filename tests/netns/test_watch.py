@@ -111,7 +111,9 @@ def test_the_commands_tell_what_was_watched(network):
     assert metric in proxy.get("/metrics")[1]
     for before, status in (((), "ok"), (without_capabilities("net_raw"), "fail")):
         told = run_in(network.site, "doctor", "--json", *flags, before=before).stdout
-        assert [each["status"] for each in json.loads(told)["findings"]] == [status]
+        assert [each["status"] for each in json.loads(told)["findings"]] == [status, "ok"]
+    found = f"process {proxy.process.pid} only watches, and speeds nothing up; peers seen: 1"
+    assert found in run_in(network.site, "doctor").stdout
 
 
 def watch_link(fault, kind):

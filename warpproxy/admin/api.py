@@ -160,21 +160,6 @@ class Api:
         )
         return web.json_response(answer)
 
-    async def packets(self, request: web.Request) -> web.Response:
-        """Downloads and tunnels, or what `--observe-only` sees.
-
-        What our own side sends us is no download: it is a path's data, on its way out.
-        """
-        if "packets" not in self._runtime.admin_views:
-            raise web.HTTPNotFound
-        view: dict[str, Any] = await self._runtime.admin_views["packets"]()
-        reports = [
-            report
-            for report in view["reports"]
-            if not (report["kind"] == "download" and self._link.surveyor.is_ours(report["peer"]))
-        ]
-        return web.json_response(view | {"reports": reports})
-
     async def config(self, request: web.Request) -> web.Response:
         """The running settings, without secrets.
 

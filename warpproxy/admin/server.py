@@ -103,7 +103,6 @@ def application(link: ProxyLink, recordings: Recordings) -> web.Application:
             web.get("/api/v1/gain", api.gain),
             web.get("/api/v1/peers", api.peers),
             web.get("/api/v1/timeline", api.timeline),
-            web.get("/api/v1/packets", api.packets),
             web.get("/api/v1/ours", api.ours),
             web.get("/api/v1/config", api.config),
             web.get("/api/v1/paths/{id:[0-9]{1,18}}/history", api.history),

@@ -7,14 +7,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from ipaddress import ip_address
 
 from warpproxy.admin.interfaces import is_own_address
 from warpproxy.config import Config
 from warpproxy.congestion import PathStatus
 from warpproxy.diagnosis.incidents import Incidents
 from warpproxy.diagnosis.increases import Increases
-from warpproxy.diagnosis.lan import is_on_lan
+from warpproxy.diagnosis.lan import client_test
 from warpproxy.diagnosis.minutes import Minute, Minutes
 from warpproxy.diagnosis.observer import Observer, Survey
 from warpproxy.diagnosis.silence import Silence
@@ -74,9 +73,7 @@ class Surveyor(Component):
         self._lock = threading.Lock()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="diagnosis", daemon=True)
-        self._is_on_lan = functools.lru_cache(_REMEMBERED_PEERS)(
-            lambda peer, lan: is_on_lan(ip_address(peer), lan, runtime.splice)
-        )
+        self._is_client = client_test(runtime.config.capture.gateway, runtime.splice)
         self._is_own = functools.lru_cache(_REMEMBERED_PEERS)(is_own_address)
 
     async def start(self) -> None:
@@ -98,8 +95,7 @@ class Surveyor(Component):
 
     def is_ours(self, address: str) -> bool:
         """It is this host's, or a gateway's client's."""
-        lans = self.runtime.config.capture.gateway
-        return self._is_own(address) or any(self._is_on_lan(address, lan) for lan in lans)
+        return self._is_own(address) or self._is_client(address)
 
     def _watch(self) -> None:
         silence, incidents, minutes = Silence(self.runtime.splice), Incidents(), Minutes()
@@ -139,7 +135,7 @@ class Surveyor(Component):
 
         def is_inside(path: PathStatus) -> bool:
             if lans:
-                return any(self._is_on_lan(path.peer, lan) for lan in lans)
+                return self._is_client(path.peer)
             if path.base_rtt_us >= _SAME_SITE_RTT_US or path.peer in targets:
                 return False
             # A sidecar's peers may all be in one rack.

@@ -22,7 +22,7 @@ _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 @click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
 @config_options
 def command(sources: "ConfigSources", as_json: bool) -> None:
-    """Check this host, and any proxy that captures here, and say how to fix what is wrong.
+    """Check this host, and any gateway or sidecar that runs here, and say how to fix what is wrong.
 
     Give it the flags or the config of `run`. Exits with 1 if a check fails, and not for a warning.
     """
@@ -52,6 +52,7 @@ def _examine(config: "Config") -> Iterator["Finding"]:
     if config.is_passive:
         yield _watching(config)
         yield from network.shadowed_entries(config.capture)
+        yield from running.bystanders()
         yield from network.left_behind()
         return
     yield host.kernel(config)
@@ -62,6 +63,7 @@ def _examine(config: "Config") -> Iterator["Finding"]:
     yield from host.limits()
     yield from network.shadowed_entries(config.capture)
 
+    yield from running.bystanders()
     proxies = {}
     for proxy in control.running_proxies():
         try:
@@ -80,7 +82,7 @@ def _examine(config: "Config") -> Iterator["Finding"]:
         yield from neighbours.route_algorithms()
     for proxy, status in proxies.items():
         yield from running.capture(status)
-        yield from packets.running(proxy)
+        yield from packets.running(control.ask(proxy, "packets"))
     yield from network.left_behind()
 
 

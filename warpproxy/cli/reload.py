@@ -4,6 +4,9 @@ import click
 
 from warpproxy.errors import WarpproxyError
 
+#: A reload waits for a handover under way, and that for up to a minute.
+_TIMEOUT_S = 80
+
 
 @click.command("reload")
 @click.option(
@@ -17,14 +20,21 @@ def command(pid: int | None) -> None:
 
     It waits for the outcome, and fails with the cause if the proxy refuses the change.
     """
-    from warpproxy import reloading
+    from warpproxy import control_socket
 
-    pids = [pid] if pid else reloading.running_pids()
+    pids = [pid] if pid else control_socket.running_pids()
     if not pids:
         raise WarpproxyError("no proxy runs in this network namespace: run this where it does")
     if len(pids) > 1:
         raise WarpproxyError(
             f"several proxies run here ({', '.join(map(str, pids))}): name one with --pid"
         )
-    reloading.request(pids[0])
+    answer = control_socket.ask_process(pids[0], "reload", _TIMEOUT_S)
+    if answer is None:
+        raise WarpproxyError(
+            f"process {pids[0]} is no proxy in this network namespace, or has just ended: "
+            "run this where the proxy runs, or send it SIGHUP"
+        )
+    if problem := answer.get("problem"):
+        raise WarpproxyError(f"reload refused, and the running config stays: {problem}")
     click.echo(f"process {pids[0]} has reloaded its config")

@@ -37,7 +37,7 @@ def command(client: "AdminClient", as_json: bool) -> None:
         click.echo(json.dumps(status | {"coverage": coverage, "gain": overall}, indent=2))
         return
     rows = {
-        "Ready": " ".join(_readiness(status)),
+        "Ready": " ".join(_readiness(status, coverage)),
         "Traffic": f"{rate(status['delivery_rate_bps'])}, in {status['flows']} open flows.",
         "Coverage": " ".join(_coverage(coverage)),
         "Gain": _gain(gain),
@@ -61,8 +61,11 @@ def command(client: "AdminClient", as_json: bool) -> None:
         click.echo(heading + f"\n{' ' * _LABEL_WIDTH}".join(lines))
 
 
-def _readiness(status: dict[str, Any]) -> Iterator[str]:
-    yield "Yes." if status["ready"] else f"No: {status['not_ready_reason']}."
+def _readiness(status: dict[str, Any], coverage: dict[str, Any] | None) -> Iterator[str]:
+    if not status["ready"]:
+        yield f"No: {status['not_ready_reason']}."
+    else:
+        yield "Yes, but it captures nothing." if coverage and coverage.get("problem") else "Yes."
     role = "only observes" if status["observe_only"] else f"sends with {status['algorithm']}"
     yield f"warpproxy {status['version']} {role}, and is up for {_uptime(status['uptime_s'])}."
     for key, opening in (
@@ -84,6 +87,9 @@ def _uptime(seconds: float) -> str:
 def _coverage(coverage: dict[str, Any] | None) -> Iterator[str]:
     if coverage is None:
         yield "All that connect to a --forward port. Nothing is captured."
+        return
+    if coverage.get("problem"):
+        yield f"Nothing is captured, and all connections go direct: {coverage['problem']}."
         return
     for noun, amount in (("connections", str), ("bytes", size)):
         carried, direct = coverage[noun]["carried"], coverage[noun]["direct"]

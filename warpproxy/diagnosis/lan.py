@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import socket
 import struct
 import sys
+from collections.abc import Callable, Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address
 
 from warpproxy.capture.netlink import NETLINK_ROUTE, Netlink, attribute, attributes
@@ -21,6 +23,7 @@ _DESTINATION, _DEVICE, _NEXT_HOP = 1, 4, 5
 # Reserved for documentation, so that only a default route leads to them.
 _FAR_AWAY = {4: ip_address("203.0.113.1"), 6: ip_address("2001:db8:ffff::1")}
 _MOST_NAMED = 5
+_REMEMBERED_PEERS = 1 << 15
 
 
 def is_on_lan(address: IPv4Address | IPv6Address, lan: str, splice: Splice | None = None) -> bool:
@@ -37,6 +40,16 @@ def is_on_lan(address: IPv4Address | IPv6Address, lan: str, splice: Splice | Non
             return _NEXT_HOP not in route or not has_one_arm
     except OSError:
         return False
+
+
+def client_test(lans: Sequence[str], splice: Splice | None = None) -> Callable[[str], bool]:
+    """Whether an address is behind any of the LAN interfaces. It remembers its answers."""
+
+    @functools.lru_cache(_REMEMBERED_PEERS)
+    def is_client(address: str) -> bool:
+        return any(is_on_lan(ip_address(address), lan, splice) for lan in lans)
+
+    return is_client
 
 
 def misplaced_limits(config: Config) -> str | None:

@@ -1,19 +1,18 @@
 """The packet path of a running proxy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from warpproxy.capture import control
-from warpproxy.capture.filters import Owner
 from warpproxy.doctor.finding import Finding, Status
 
 _FIXES = {
     "overloaded": "--bypass the busiest peers, or spread the traffic over more gateways",
     "stalled": "restart the proxy",
 }
+_NOTABLE_RATIO, _LEAST_PACKETS = 0.01, 10_000
 
 
-def running(proxy: Owner) -> Iterator[Finding]:
-    status = control.ask(proxy, "packets")
+def running(status: Mapping[str, Any] | None) -> Iterator[Finding]:
     if status is None:
         return
     if status["problem"]:
@@ -38,6 +37,10 @@ def running(proxy: Owner) -> Iterator[Finding]:
             detail = f"Linux dropped {totals['flushed']} held packets as a netfilter hook went away"
             fix = "reload the firewall by flushing its chains, not by deleting them"
             yield Finding(name, Status.WARN, detail, fix)
-        if totals.get("over_limit"):
-            detail = f"{totals['over_limit']} packets passed untouched, being past a bound"
-            yield Finding(name, Status.WARN, detail, "spread the traffic over more gateways")
+        # One burst can reach a bound on the packets that are held, at any rate.
+        if totals.get("over_limit", 0) > _NOTABLE_RATIO * max(totals["packets"], _LEAST_PACKETS):
+            detail = (
+                f"{totals['over_limit']} of {totals['packets']} packets passed untouched, "
+                "as too many flows were followed or too many packets held"
+            )
+            yield Finding(name, Status.WARN, detail, "--bypass the peers that need no repair")

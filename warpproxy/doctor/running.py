@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from warpproxy import control_socket
 from warpproxy.capture.coverage import Outcome
 from warpproxy.doctor.finding import Finding, Status, some_of
+from warpproxy.errors import WarpproxyError
 
 _STATES = {
     "drained": ("is drained", "warpproxy drain --resume"),
@@ -19,6 +21,29 @@ _UNASKED = {
     Outcome.BEHIND: ("the proxy was behind", "give it more CPU, or raise capture.max_delay_ms"),
 }
 _NOTABLE_RATIO = 0.01
+
+
+def bystanders() -> Iterator[Finding]:
+    """The gateways and sidecars that have no filter to be found by: they watch, or lack eBPF."""
+    for pid in control_socket.running_pids():
+        try:
+            if status := control_socket.ask_process(pid, "bystander"):
+                yield _bystander(f"process {pid}", status)
+        except WarpproxyError as error:
+            cause, _, fix = str(error).rpartition(": ")
+            yield Finding("process", Status.WARN, f"{pid}: {cause}", fix)
+
+
+def _bystander(proxy: str, status: Mapping[str, Any]) -> Finding:
+    check, verb = ("watching", "watches") if "watched" in status else ("capture", "captures")
+    if status.get("problem"):
+        cause, _, fix = str(status["problem"]).partition(": ")
+        return Finding(check, Status.FAIL, f"{proxy} {verb} nothing: {cause}", fix or "see its log")
+    if not status.get("watched"):
+        fix = "route traffic through it, and check --accelerate and --bypass"
+        return Finding(check, Status.WARN, f"{proxy} only watches, and has seen no peer", fix)
+    detail = f"{proxy} only watches, and speeds nothing up; peers seen: {status['watched']}"
+    return Finding(check, Status.OK, detail)
 
 
 def capture(status: Mapping[str, Any]) -> Iterator[Finding]:

@@ -6,16 +6,18 @@ import logging
 import os
 from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import islice
 from typing import Any
 
 from warpproxy.config import Config
+from warpproxy.diagnosis.lan import client_test
 from warpproxy.errors import WarpproxyError, explaining
 from warpproxy.packets._kernel import KernelOutput
 from warpproxy.packets.downloads import Downloads
 from warpproxy.packets.metrics import PacketCollector
 from warpproxy.packets.pair import Pairing
 from warpproxy.packets.queues import Queues
-from warpproxy.packets.service import Duty, Service
+from warpproxy.packets.service import Duty, Report, Service
 from warpproxy.packets.table import IP_KEYWORDS, PacketTable, chain
 from warpproxy.packets.thread import REST_S, PacketThread
 from warpproxy.packets.transit import Transit
@@ -46,6 +48,7 @@ class PacketPath(Component):
         self._problem: str | None = None
         self._is_leaving = False
         self._is_asked = asyncio.Event()
+        self._is_client = client_test(runtime.config.capture.gateway, runtime.splice)
 
     async def start(self) -> None:
         runtime = self.runtime
@@ -90,9 +93,14 @@ class PacketPath(Component):
         }
 
     async def _view(self) -> dict[str, Any]:
-        reports = []
+        reports: list[Report] = []
         for service in self._services:
-            reports += (await service.reports(self._duty))[:_MOST_REPORTS]
+            found = await service.reports(self._duty)
+            # What a client sends us is no download: it is a path's data, on its way out.
+            far = (
+                each for each in found if each.kind != "download" or not self._is_client(each.peer)
+            )
+            reports += islice(far, _MOST_REPORTS)
         return self.status() | {"reports": [asdict(report) for report in reports]}
 
     def _open(self) -> None:

@@ -20,7 +20,8 @@ _IP_HEADER_BYTES = 20
 _LEAST_RATE_BPS, _LEAST_RTT_US = 100e3, 1000
 _NOTABLE_LOSS_RATIO = 0.001
 _NOTABLE_QUEUE_US = 10_000
-_NOTABLE_UNREAD_BYTES = 64 << 10
+#: The relay buffers by the rate, so at a low one less than this much can wait.
+_NOTABLE_UNREAD_BYTES, _NOTABLE_UNREAD_S = 64 << 10, 0.03
 _FAR_PROXY = "One box cannot hide a loss from the sender: a proxy at the sender's site would."
 
 
@@ -79,10 +80,12 @@ def explain(peer: str, reception: Reception, order: PeerOrder, duty: Duty) -> Re
     queue_us = reception.rtt_us - reception.base_rtt_us
     is_lossy = order.resent_ratio >= _NOTABLE_LOSS_RATIO
     loss = f"{percent(order.resent_ratio)} of segments are sent again"
-    if reception.unread_bytes >= _NOTABLE_UNREAD_BYTES:
+    if reception.unread_bytes > min(
+        _NOTABLE_UNREAD_BYTES, _NOTABLE_UNREAD_S * reception.rate_bps / 8
+    ):
         diagnosis = "slow-receiver"
         finding = f"{start}: data waits here for the receiver, not for the sender's network."
-        action = "warpproxy cannot speed this up: check the receiving application and its link."
+        action = "The path from here to the receiver sets the rate: see that path's diagnosis."
     elif order.hold_us:
         diagnosis = "reordering"
         finding = f"{start}: {order.finding()}{f', and {loss}' if is_lossy else ''}."

@@ -20,8 +20,8 @@ _SOURCE_CONDITION = 7
 _RECEIVING_STATES = 1 << 1 | 1 << 4 | 1 << 5
 #: inet_diag_msg: the two addresses, the socket's cookie, and the bytes that wait to be read.
 _SOCKET = struct.Struct("=8x4s12x4s16xQ4xI12x")
-#: tcp_info: tcpi_rcv_rtt, tcpi_bytes_received and tcpi_min_rtt.
-_TCP_INFO = struct.Struct("=92xI32xQ12xI")
+#: tcp_info: tcpi_rcv_rtt, tcpi_bytes_received, tcpi_notsent_bytes and tcpi_min_rtt.
+_TCP_INFO = struct.Struct("=92xI32xQ8x2I")
 _SPAN_S, _STALE_S = 0.5, 10
 #: Readings take at most this share of the admin thread, however many sockets there are.
 _MOST_EFFORT = 0.1
@@ -46,7 +46,7 @@ class Reception:
     rate_bps: float
     base_rtt_us: int
     rtt_us: int
-    #: What waited in our socket, for the other leg to take, at both readings.
+    #: What waited in our two sockets for the way onward, at both readings.
     unread_bytes: int
 
 
@@ -88,15 +88,22 @@ def _dump(splice: Splice) -> dict[int, _Socket]:
     with netlink.Netlink(_NETLINK_SOCK_DIAG) as connection:
         request += netlink.attribute(_BYTECODE, ours)
         replies = connection.request(_BY_FAMILY, request, netlink.DUMP)
-    sockets = {}
+    sockets, legs, unsent_bytes = {}, {}, {}
     for reply in replies:
         leg, stand_in, cookie, unread_bytes = _SOCKET.unpack_from(reply)
         info = netlink.attributes(reply[_SOCKET.size :]).get(_INFO)
         if info and (real := splice.peer_of(IPv4Address(leg))):
-            rtt_us, received_bytes, least_rtt_us = _TCP_INFO.unpack_from(info)
+            legs[cookie] = own = int.from_bytes(leg)
+            rtt_us, received_bytes, unsent_bytes[own], least_rtt_us = _TCP_INFO.unpack_from(info)
             peer, base_rtt_us = (real[0], IPv4Address(stand_in)), min(least_rtt_us, real[1])
             sockets[cookie] = _Socket(peer, unread_bytes, rtt_us, received_bytes, base_rtt_us)
-    return sockets
+    # The addresses of a flow's two legs differ in the last bit.
+    return {
+        cookie: each._replace(
+            unread_bytes=each.unread_bytes + unsent_bytes.get(legs[cookie] ^ 1, 0)
+        )
+        for cookie, each in sockets.items()
+    }
 
 
 def _compare(

@@ -9,7 +9,8 @@ import time
 from collections.abc import Collection
 from typing import Any
 
-from warpproxy.capture import control, coverage, links, loopback, policy
+from warpproxy import control_socket
+from warpproxy.capture import coverage, links, loopback, policy
 from warpproxy.capture._tables import LEASE_S
 from warpproxy.capture.attachments import TAKEN, Attachments
 from warpproxy.capture.coverage import Outcome
@@ -50,7 +51,13 @@ class Capture(Component):
         await self._begin()
 
     async def _begin(self) -> None:
-        log.error("all connections go direct: %s", self.runtime.splice_problem)
+        log.error("all connections go direct: %s", self._hindrance)
+        self.runtime.control_requests["bystander"] = lambda: {"problem": self._hindrance}
+
+    @property
+    def _hindrance(self) -> str | None:
+        """Why no connection can be captured, or even counted."""
+        return self.runtime.splice_problem
 
     def status(self) -> dict[str, Any]:
         """Safe from any thread, as is `coverage`."""
@@ -66,7 +73,7 @@ class Capture(Component):
 
     async def _view_coverage(self) -> dict[str, object]:
         found = self.coverage()
-        return {
+        return {"problem": self._hindrance} | {
             unit: {"carried": counts.pop(Outcome.CARRIED), "direct": counts}
             for unit, counts in (("connections", found["connections"]), ("bytes", found["bytes"]))
         }
@@ -105,7 +112,7 @@ class SplicedCapture(Capture):
         runtime, splice, resources = self.runtime, self._splice, self._resources
         self._attachments = Attachments(splice, runtime.config)
         resources.push_async_callback(self._detach)
-        resources.callback((await control.serve(splice.control, self._respond)).close)
+        resources.callback((await control_socket.serve(splice.control, self._respond)).close)
         try:
             runtime.table.define(loopback.untracking_chains())
         except NftablesError as error:
@@ -169,10 +176,16 @@ class SplicedCapture(Capture):
         return self._splice.coverage()
 
     @property
+    def _hindrance(self) -> str | None:
+        if self._is_blocked:
+            return loopback.BLOCKED
+        return None if self._attachments.active else "no interface is captured at: run `doctor`"
+
+    @property
     def _state(self) -> str:
         if self.is_drained or self._is_leaving:
             return "drained"
-        if self._is_blocked or not self._attachments.active:
+        if self._hindrance:
             return "hindered"
         return "full" if self._tables.flow_count >= self._tables.most_flows else "capturing"
 

@@ -1,23 +1,21 @@
 """The life cycle of watching. Nothing of it outlives the process, or is handed over."""
 
 import asyncio
-import functools
 import itertools
 import logging
 import threading
 import time
 from dataclasses import asdict
-from ipaddress import ip_address
 from typing import Any
 
 from warpproxy.capture import links
 from warpproxy.config import Config
-from warpproxy.diagnosis.lan import is_on_lan
+from warpproxy.diagnosis.lan import client_test
 from warpproxy.errors import WarpproxyError
 from warpproxy.packets.service import Report
 from warpproxy.runtime import Component, Runtime
 from warpproxy.watch import advice
-from warpproxy.watch.counts import MOST_PEERS, Peers
+from warpproxy.watch.counts import Peers
 from warpproxy.watch.metrics import WatchCollector
 from warpproxy.watch.tap import Tap
 
@@ -45,6 +43,10 @@ class Watch(Component):
         runtime = self.runtime
         links.require_lans(self._lans)
         runtime.admin_views["packets"] = self._view
+        runtime.control_requests["bystander"] = lambda: {
+            "problem": self._problem,
+            "watched": len({report.peer for report in self._current()}),
+        }
         runtime.collectors.append(WatchCollector(lambda: self._current()[:_MOST_REPORTS]))
         try:
             self._tap = Tap()
@@ -71,10 +73,7 @@ class Watch(Component):
 
     def _keep_counting(self) -> None:
         # A gateway with one interface, or with two LANs, sees its own clients as far ends too.
-        @functools.lru_cache(2 * MOST_PEERS)
-        def is_client(peer: str) -> bool:
-            return any(is_on_lan(ip_address(peer), lan) for lan in self._lans)
-
+        is_client = client_test(self._lans)
         for turn in itertools.count(1):
             if self._stopping.wait(1) or not self._tap:
                 return

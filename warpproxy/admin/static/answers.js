@@ -77,6 +77,10 @@ export function showGainFailure(cause) {
 export function showCoverage(coverage) {
   byId("coverage").hidden = !coverage;
   if (!coverage) return;
+  if (coverage.problem) {
+    showTile("coverage", "Nothing", `All connections go direct: ${coverage.problem}.`, "loss");
+    return;
+  }
   const [connections, bytes] = [coverage.connections, coverage.bytes].map(({ carried, direct }) => {
     const total = Object.values(direct).reduce((sum, number) => sum + number, carried);
     const reasons = Object.entries(direct).filter(([, number]) => number).sort((a, b) => b[1] - a[1]);

@@ -1,11 +1,12 @@
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Self
 
 from warpbench._queue_log import QueueLog
 from warpbench.linkspec import LinkSpec
 
 class Direction:
-    def __init__(
-        self,
+    def __new__(
+        cls,
         spec: LinkSpec,
         seed: int | str,
         *,
@@ -14,7 +15,7 @@ class Direction:
         far_links: Mapping[int, LinkSpec] | None = None,
         warmup_ms: float = 3000,
         interval_ms: float = 100,
-    ) -> None: ...
+    ) -> Self: ...
     @property
     def log(self) -> QueueLog: ...
     @property

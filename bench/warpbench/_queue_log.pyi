@@ -1,5 +1,8 @@
+from typing import final
+
 from warpbench.linkspec import QueueInterval
 
+@final
 class QueueLog:
     @property
     def arrived(self) -> int: ...

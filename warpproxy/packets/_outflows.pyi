@@ -1,4 +1,7 @@
+from typing import Self, final
+
 from warpproxy.packets._channel import Channel
 
+@final
 class Outflows:
-    def __init__(self, channel: Channel) -> None: ...
+    def __new__(cls, channel: Channel) -> Self: ...

@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 from enum import IntEnum
+from typing import Self, final
 
 from warpproxy.packets._stage import Output, Stage
 from warpproxy.packets.greeting import SessionKeys
@@ -11,15 +12,16 @@ class Inlet(IntEnum):
     INBOUND = 6
     ELSEWHERE = 7
 
+@final
 class Pair(Stage):
-    def __init__(
-        self,
+    def __new__(
+        cls,
         output: Output,
         sodium: tuple[int, ...],
         door: int,
         max_hold_ms: float,
         max_repair_ms: float,
-    ) -> None: ...
+    ) -> Self: ...
     def open_session(
         self,
         keys: SessionKeys,

@@ -1,4 +1,5 @@
 from enum import IntEnum
+from typing import Self
 
 MAX_COPY_BYTES: int
 
@@ -11,7 +12,7 @@ class Output:
     def events(self) -> list[tuple[object, ...]]: ...
 
 class Stage:
-    def __init__(self, output: Output) -> None: ...
+    def __new__(cls, output: Output) -> Self: ...
     @property
     def flushed_packets(self) -> int: ...
     def feed(

@@ -1,2 +1,5 @@
+from typing import Self, final
+
+@final
 class Table:
-    def __init__(self, capacity: int, entry_bytes: int) -> None: ...
+    def __new__(cls, capacity: int, entry_bytes: int) -> Self: ...

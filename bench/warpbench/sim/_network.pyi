@@ -1,6 +1,12 @@
+from typing import Self, final
+
 from warpbench._link import Direction
 from warpbench.sim._tcp import Connection
 from warpbench.sim._warp import Proxy
+
+@final
+class Timers:
+    def __new__(cls, count: int) -> Self: ...
 
 def run(
     directions: list[Direction],

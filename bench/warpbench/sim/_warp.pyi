@@ -2,6 +2,7 @@ from warpbench.sim._tcp import Algorithm
 from warpproxy.congestion.engine import Engine
 from warpproxy.congestion.params import Params
 
+BOARD_BYTES: int
 CLOCK_START_US: int
 
 class Proxy:

@@ -131,6 +131,8 @@ cdef class Loop:
             if attribute.nla_type == payload_kind:
                 arrival.data = message + at + sizeof(nlattr)
                 arrival.copied_bytes = attribute.nla_len - sizeof(nlattr)
+            elif attribute.nla_len < sizeof(nlattr) + sizeof(uint32_t):
+                pass  # too short for a number
             elif attribute.nla_type == interface_kind:
                 arrival.interface = load32(message + at + sizeof(nlattr))
             elif attribute.nla_type == linux.NFQA_PACKET_HDR and arrival.source == QUEUE:

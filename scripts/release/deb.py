@@ -6,13 +6,13 @@ each version of Python. So the package outlives an upgrade of the distribution.
 
 import hashlib
 import os
-import platform
 import subprocess
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from string import Template
 
+from . import help_files
 from .wheels import MANYLINUX, ROOT
 
 _HOME = "usr/lib/warpproxy"
@@ -22,14 +22,18 @@ _EXAMPLES = (
     "*/90-*",
 )
 _UNITS = ("systemd/warpproxy.service", "ecmp/warpproxy-ecmp.service")
-_CONFIG = "etc/warpproxy/warpproxy.toml"
+_CONFIGS = {
+    "etc/warpproxy/warpproxy.toml": "systemd/warpproxy.toml",
+    "etc/needrestart/conf.d/warpproxy.conf": "debian/needrestart.conf",
+}
+ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
-def build(wheels: Mapping[str, Path], scratch: Path) -> Path:
+def build(wheels: Mapping[str, Path], machine: str, scratch: Path) -> Path:
     """`wheels` is by Python version, oldest first."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     tree = scratch / "deb"
-    _add_environment(tree / _HOME, wheels, scratch)
+    _add_environment(tree / _HOME, wheels, machine, scratch)
     for name, target in project["scripts"].items():
         module, function = target.split(":")
         script = f"#!/{_HOME}/bin/python -I\nfrom {module} import {function}\n\n{function}()\n"
@@ -37,14 +41,16 @@ def build(wheels: Mapping[str, Path], scratch: Path) -> Path:
     for unit in map(_DEPLOY.joinpath, _UNITS):
         text = unit.read_text().replace("/opt/warpproxy/bin/", "/usr/bin/")
         _write(tree / "usr/lib/systemd/system" / unit.name, text)
-    _write(tree / _CONFIG, (_DEPLOY / "systemd/warpproxy.toml").read_text())
+    for config, source in _CONFIGS.items():
+        _write(tree / config, (_DEPLOY / source).read_text())
+    help_files.write(tree / "usr/share")
     for example in (file for pattern in _EXAMPLES for file in _DEPLOY.glob(pattern)):
         _write(
             tree / "usr/share/warpproxy" / example.name, example.read_text(), example.stat().st_mode
         )
     for source, name in (("LICENSE", "copyright"), ("CHANGELOG.md", "changelog")):
         _write(tree / "usr/share/doc/warpproxy" / name, (ROOT / source).read_text())
-    _add_control(tree, project["version"], list(wheels))
+    _add_control(tree, project["version"], machine, list(wheels))
     for path in (tree, *tree.rglob("*")):
         if not path.is_symlink():
             path.chmod(0o755 if path.stat().st_mode & 0o100 else 0o644)
@@ -53,7 +59,7 @@ def build(wheels: Mapping[str, Path], scratch: Path) -> Path:
     return package
 
 
-def _add_environment(home: Path, wheels: Mapping[str, Path], scratch: Path) -> None:
+def _add_environment(home: Path, wheels: Mapping[str, Path], machine: str, scratch: Path) -> None:
     locked = scratch / "requirements.txt"
     export = ["uv", "export", "-q", "--frozen", "--no-default-groups", "--no-emit-project"]
     subprocess.run([*export, "-o", locked], cwd=ROOT, check=True)
@@ -61,7 +67,7 @@ def _add_environment(home: Path, wheels: Mapping[str, Path], scratch: Path) -> N
         site = home / f"lib/python{python}/site-packages"
         install = ["uv", "pip", "install", "-q", "--no-config", "--no-deps", "--link-mode=copy"]
         install += ["--only-binary=:all:", f"--python-version={python}"]
-        install += [f"--python-platform={platform.machine()}-{MANYLINUX}", f"--target={site}"]
+        install += [f"--python-platform={machine}-{MANYLINUX}", f"--target={site}"]
         subprocess.run([*install, "-r", locked, wheel], check=True)
         # These name the build machine's paths.
         for file in (*site.glob("bin/*"), *site.glob("*.dist-info/direct_url.json")):
@@ -81,19 +87,16 @@ def _link_equal_files(directory: Path) -> None:
             os.link(original, file)
 
 
-def _add_control(tree: Path, version: str, pythons: list[str]) -> None:
-    def output_of(*command: str | Path) -> str:
-        return subprocess.run(command, check=True, capture_output=True, text=True).stdout.split()[0]
-
+def _add_control(tree: Path, version: str, machine: str, pythons: list[str]) -> None:
     control = Template((_DEPLOY / "debian/control").read_text()).substitute(
         version=version,
-        architecture=output_of("dpkg", "--print-architecture"),
-        size_kb=output_of("du", "-sk", tree),
+        architecture=ARCHITECTURES[machine],
+        size_kb=subprocess.check_output(["du", "-sk", tree], text=True).split()[0],
         first_python=pythons[0],
         too_new_python=f"3.{int(pythons[-1].split('.')[1]) + 1}",
     )
     _write(tree / "DEBIAN/control", control)
-    _write(tree / "DEBIAN/conffiles", f"/{_CONFIG}\n")
+    _write(tree / "DEBIAN/conffiles", "".join(f"/{config}\n" for config in _CONFIGS))
     for name in ("postinst", "prerm", "postrm"):
         _write(tree / "DEBIAN" / name, (_DEPLOY / "debian" / name).read_text(), 0o755)
 

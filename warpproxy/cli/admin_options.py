@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 MOST_PROXIES = 4096
 _PATH = click.Path(path_type=Path, readable=False)
 _token_file_option = click.option(
-    "--admin-token-file", metavar="FILE", help="A file that holds its admin token."
+    "--admin-token-file",
+    metavar="FILE",
+    type=click.Path(readable=False),
+    help="A file that holds its admin token.",
 )
 _config_option = click.option(
     "--config",

@@ -37,8 +37,15 @@ def config_options(function: Callable[..., None]) -> Callable[..., None]:
             option = click.option(switch, name, default=None, help=flag.help)
         else:
             text = f"{flag.help} Repeatable." if flag.repeatable else flag.help
+            # For a path, the shell completes file names.
+            kind = click.Path(readable=False) if flag.metavar in ("FILE", "DIRECTORY") else None
             option = click.option(
-                flag.name, name, metavar=flag.metavar, multiple=flag.repeatable, help=text
+                flag.name,
+                name,
+                type=kind,
+                metavar=flag.metavar,
+                multiple=flag.repeatable,
+                help=text,
             )
         command = option(command)
     return command

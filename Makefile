@@ -13,7 +13,10 @@ TEST_PACKAGES := \
 	libosmovty9 \
 	libsodium23 \
 	kcptun \
-	bpftool
+	bpftool \
+	fish \
+	mandoc \
+	zsh
 # Installing these would start a server, so they are only unpacked. The first on offer is enough.
 TEST_UNPACKED := promtool,prometheus osmo-ggsn
 MACHINE_PACKAGES := curl debian-archive-keyring debootstrap procps
@@ -25,21 +28,22 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH):/usr/sbin:/sbin:$(CURDIR)/.tools/bin
 export PATH := $(PATH):$(UNPACKED)/usr/sbin:$(UNPACKED)/usr/bin:$(UNPACKED)/sbin:$(UNPACKED)/bin
 export LD_LIBRARY_PATH := $(UNPACKED)/usr/lib/$(MULTIARCH):$(UNPACKED)/lib/$(MULTIARCH)$(if $(LD_LIBRARY_PATH),:$(LD_LIBRARY_PATH))
 
-# Compiled modules whose .pyi is held against the module itself.
-STUB_CHECKED := $(wildcard ext/warpproxy/relay/*.pyx ext/warpproxy/capture/*.pyx \
-	ext/warpbench/workloads/*.pyx)
+CYTHON_MODULES = $(subst /,.,$(patsubst ext/%.pyx,%,$(shell find ext -name '*.pyx')))
 
 .PHONY: demo test test-install test-capture test-upgrade test-guest test-fleet sanitize lint clean
-.PHONY: figures release test-release test-kubernetes
+.PHONY: figures release test-release test-kubernetes test-slow test-arm last-release
 
 demo:
 	@$(PYTHON) scripts/bootstrap.py $(DEMO_PACKAGES)
 	scripts/awake .venv/bin/warpbench demo $(ARGS)
 
-test:
+# Between them, these two run every test_*.py.
+test: MARKS := not slow
+test-slow: MARKS := slow
+test test-slow:
 	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) --optional $(TEST_PACKAGES) \
 		--unpack $(TEST_UNPACKED)
-	scripts/awake .venv/bin/pytest -ra $(ARGS)
+	scripts/awake .venv/bin/pytest -ra -m '$(MARKS)' $(ARGS)
 
 # Builds and installs a wheel from the sdist, and the last commit with pip, and runs each one's demo.
 test-install:
@@ -54,15 +58,19 @@ test-capture:
 		$(filter-out %_upgrade.py,$(wildcard tests/capture/check_*.py)) $(ARGS)
 
 # The way up from a running 0.2.0. RELEASED names a built checkout of it, or one is made.
+RELEASED_COMMIT := faacf2c7b37877b5dbd6dfa0257ae5ba6bd3e901
 RELEASED ?= $(CURDIR)/build/0.2.0
-test-upgrade: $(RELEASED)/.venv/bin/warpproxy
+last-release: $(RELEASED)/.venv/bin/warpproxy
+test-upgrade: last-release
 	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES)
 	RELEASED=$(RELEASED) .venv/bin/pytest -ra tests/capture/check_upgrade.py $(ARGS)
 
 $(CURDIR)/build/0.2.0/.venv/bin/warpproxy:
+	@git cat-file -e $(RELEASED_COMMIT) 2>/dev/null || { echo "This checkout lacks the commit of" \
+		"0.2.0: run git fetch --unshallow, or name a built 0.2.0 with RELEASED=DIR." >&2; exit 1; }
 	mkdir -p build/0.2.0
-	git archive faacf2c | tar -xC build/0.2.0
-	cd build/0.2.0 && $(PYTHON) scripts/bootstrap.py
+	git archive $(RELEASED_COMMIT) | tar -xC build/0.2.0
+	cd build/0.2.0 && CFLAGS=-O0 $(PYTHON) scripts/bootstrap.py
 
 # Capture, netem and IPsec on Debian's 6.1 kernel, in QEMU.
 GUEST_TESTS ?= tests/guest/check_*.py
@@ -103,6 +111,13 @@ test-release:
 	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) --optional $(MACHINE_PACKAGES)
 	.venv/bin/pytest -ra tests/fleet/check_packages.py $(ARGS)
 
+# Cross-builds the wheel and the .deb for aarch64, and runs a gateway from each, in QEMU.
+test-arm:
+	@$(PYTHON) scripts/bootstrap.py --dev --group release $(DEMO_PACKAGES) \
+		--optional cpio qemu-system-arm
+	.venv/bin/python -m scripts.release --machine aarch64 --output dist/aarch64
+	DIST=$(CURDIR)/dist/aarch64 .venv/bin/python -m pytest -ra tests/arm/check_gateway.py $(ARGS)
+
 # The chart under a real API server and kubelet. It needs dist/ too, and micromamba.
 test-kubernetes: export PATH := $(CURDIR)/.tools/kubernetes/bin:$(PATH)
 test-kubernetes: .tools/kubernetes
@@ -114,7 +129,7 @@ test-kubernetes: .tools/kubernetes
 	micromamba create -qy -p $(CURDIR)/$@ -c conda-forge etcd kubernetes-helm prometheus \
 		kubernetes-client=1.34 kubernetes-node=1.34 kubernetes-server=1.34
 
-# The tests of the Cython modules, under AddressSanitizer and UndefinedBehaviorSanitizer.
+# The fuzz runs and the tests of the Cython modules, under AddressSanitizer and UndefinedBehaviorSanitizer.
 sanitize:
 	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) --optional curl iperf3 libsodium23
 	scripts/sanitize $(ARGS)
@@ -126,7 +141,7 @@ lint:
 	.venv/bin/cython-lint $$(find ext -name '*.pyx' -o -name '*.pxd')
 	.venv/bin/mypy
 	.venv/bin/stubtest --mypy-config-file pyproject.toml --ignore-disjoint-bases \
-		--allowlist ext/stubtest-allowlist.txt $(subst /,.,$(STUB_CHECKED:ext/%.pyx=%))
+		--allowlist ext/stubtest-allowlist.txt $(CYTHON_MODULES)
 	.venv/bin/lint-imports
 
 clean:

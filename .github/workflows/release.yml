@@ -19,9 +19,11 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          # The upgrade check builds the last release from its commit.
+          fetch-depth: 0
       - name: Check that the tag is the version
         run: grep -qxF "version = \"${GITHUB_REF_NAME#v}\"" pyproject.toml
-      - run: sudo CI=true make release test-release
+      - run: sudo CI=true make release test-release test-upgrade
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.runner }}

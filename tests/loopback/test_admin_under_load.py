@@ -5,7 +5,11 @@ import threading
 import time
 from contextlib import ExitStack
 
+import pytest
+
 from support import free_port, require
+
+pytestmark = pytest.mark.slow
 
 FLOWS = 9000
 

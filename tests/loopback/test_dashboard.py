@@ -204,6 +204,7 @@ def test_a_peer_is_chosen_by_a_click_a_part_of_its_address_or_the_url(browser, a
     assert browser.current_url.endswith("#search=0.0.1.")
 
 
+@pytest.mark.slow
 def test_a_pause_keeps_its_data_and_is_honest_about_an_outage(browser, admin):
     admin.paths = [make_path(n, **JITTERY) for n in range(1, 9)]
     visit(browser, admin)
@@ -288,6 +289,7 @@ def test_every_badge_can_be_read_in_both_themes(browser, admin):
         assert min(each(browser, ".badge, dt, #answers b, .meta, .action", CONTRAST)) >= 4.5
 
 
+@pytest.mark.slow
 def test_light_and_dark_behind_a_token(browser):
     def brightness():
         return int(

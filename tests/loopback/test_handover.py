@@ -136,6 +136,7 @@ def test_sigusr2_upgrades_in_place_and_tells_systemd(tmp_path, own_namespace):
                 os.kill(pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_the_old_process_goes_on_if_the_new_one_fails():
     with forward_wire() as wire:
         pid = wire.proxy.process.pid

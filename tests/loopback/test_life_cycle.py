@@ -65,6 +65,7 @@ def test_flows_that_are_cut_see_a_reset(start_proxy, timeout_s, second_signal, s
         assert [read_to_end(sock) for sock in pair] == [(b"", "reset")] * 2
 
 
+@pytest.mark.slow
 def test_a_restart_after_kill_9_beside_another_proxy(start_proxy):
     with forward_wire() as wire, forward_wire() as neighbour:
         pair = neighbour.connect()
@@ -185,6 +186,7 @@ def test_iperf3(start_proxy, own_namespace):
     assert json.loads(report)["end"]["sum_received"]["bytes"] >= 40 << 20
 
 
+@pytest.mark.slow
 def test_curl_fetches_a_gigabyte_intact(start_proxy):
     require_programs("curl")
     # Not a power of two, so that a lost or repeated buffer shifts what follows.
@@ -213,6 +215,7 @@ def test_curl_fetches_a_gigabyte_intact(start_proxy):
     assert proxy.get_json("/api/v1/status")["bytes_to_client"] > len(block) * blocks
 
 
+@pytest.mark.slow
 def test_the_reload_command_waits_and_fails_with_the_cause(start_proxy, tmp_path):
     file = tmp_path / "warpproxy.toml"
     first, second = (f"forward = ['127.0.0.1:{free_port()}=127.0.0.1:1']\n" for _ in range(2))

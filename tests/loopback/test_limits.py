@@ -95,6 +95,7 @@ def test_out_of_descriptors(host):
         assert wire.metric("warpproxy_pipe_shortages_total") > 0
 
 
+@pytest.mark.slow
 def test_stalled_flows_need_no_pipe_and_idle_pipes_are_closed():
     with forward_wire("--workers", 1, env={"WARPPROXY_RELAY_MAX_PIPES": "1"}) as wire:
         stalled = [wire.connect() for _ in range(3)]
@@ -146,6 +147,7 @@ def test_out_of_ports(far_wire):
     wait_until(lambda: "out of local ports" in wire.proxy.log)
 
 
+@pytest.mark.slow
 def test_keepalives_find_a_dead_peer_and_a_dial_times_out(far_wire):
     wire, _, far = far_wire(
         keepalive_idle_s=1, keepalive_interval_s=1, keepalive_probes=1, connect_timeout_s=0.5
@@ -185,6 +187,7 @@ def test_the_connect_timeout_ends_with_the_dial_and_idling_is_free():
         assert read_exactly(reader, sent) == BULK[:sent]
 
 
+@pytest.mark.slow
 def test_an_idle_timeout_resets_only_idle_flows():
     with forward_wire(env={"WARPPROXY_RELAY_IDLE_TIMEOUT_S": "1"}) as wire:
         idle, busy = wire.connect(), wire.connect()
@@ -195,6 +198,7 @@ def test_an_idle_timeout_resets_only_idle_flows():
 
 
 @pytest.mark.parametrize("pump", PUMPS)
+@pytest.mark.slow
 def test_a_peer_that_has_not_read_when_the_other_resets(pump):
     with forward_wire(env={**PUMPS[pump], "WARPPROXY_RELAY_RESET_TIMEOUT_S": "1"}) as wire:
         survivors = []
@@ -214,6 +218,7 @@ def test_a_peer_that_has_not_read_when_the_other_resets(pump):
 
 
 @pytest.mark.parametrize("pump", PUMPS)
+@pytest.mark.slow
 def test_the_backlog_behind_a_slow_reader_is_a_fraction_of_a_second(pump):
     with forward_wire(env=PUMPS[pump]) as wire:
         sender, reader = wire.connect()

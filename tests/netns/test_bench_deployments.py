@@ -10,6 +10,8 @@ from warpbench.deployments.cases import Case
 from warpbench.errors import BenchError
 from warpbench.linkspec import LinkSpec
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_run_is_saved(tmp_path):
     require_root()

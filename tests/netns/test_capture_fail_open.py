@@ -56,6 +56,7 @@ def ask(host, word):
 
 
 @everywhere
+@pytest.mark.slow
 def test_after_sigstop_and_sigkill(network, place):
     host = network.host_of(place)
     before = kernel_state(host)
@@ -156,6 +157,7 @@ def test_an_upgrade_keeps_a_drain_and_what_the_policy_has_matched(network):
     assert ask(network.site, "status")["matched"] == [f"accelerate {SERVER[4]}/32"]
 
 
+@pytest.mark.slow
 def test_an_upgrade_may_move_to_another_interface_but_not_to_another_mode(network):
     old = network.start("gateway")
     flows = quiet_flows(network)
@@ -171,6 +173,7 @@ def test_an_upgrade_may_move_to_another_interface_but_not_to_another_mode(networ
     assert network.is_captured(new, network.listen())
 
 
+@pytest.mark.slow
 def test_a_restart_replaces_leftovers_and_believes_no_stranger_on_the_control_socket(network):
     site = network.site
     killed = network.start("gateway")
@@ -215,6 +218,7 @@ def test_drain_lets_flows_go_once_their_bytes_are_delivered(network):
     assert "no --gateway or --sidecar" in run_in(network.client, "drain").stderr
 
 
+@pytest.mark.slow
 def test_a_route_around_us_lets_a_flow_go_and_keeps_new_ones_direct(network):
     back = ({4: "10.3.0.1", 6: "fd00:3::1"}, {4: "10.3.0.2", 6: "fd00:3::2"})
     join(network.client, back[0], network.server, back[1], ("back0", "back0"))
@@ -231,6 +235,7 @@ def test_a_route_around_us_lets_a_flow_go_and_keeps_new_ones_direct(network):
     assert "one direction went around this host" in run_in(network.site, "doctor").stdout
 
 
+@pytest.mark.slow
 def test_a_proxy_that_is_behind_or_full_lets_new_connections_by(network):
     proxy = network.start("gateway", env={"WARPPROXY_RELAY_MAX_FLOWS": "3"})
     listener = network.listen()
@@ -293,6 +298,7 @@ def test_a_failed_start_says_why_and_leaves_nothing(network, arguments, dropped,
     assert kernel_state(network.site) == before
 
 
+@pytest.mark.slow
 def test_a_second_proxy_is_refused_at_the_same_interface_and_welcome_at_another(network):
     first = network.start("gateway")
     done = run_in(network.site, "run", "--gateway", "lan0")

@@ -205,6 +205,7 @@ def test_policy_routes_and_a_kill_switch_keep_their_say(network):
     assert (outcomes(proxy), flow_count(proxy)) == ({"captured": 2}, 2)
 
 
+@pytest.mark.slow
 def test_a_firewall_that_shuts_lo_to_the_legs_sends_connections_direct(network):
     proxy = network.start("gateway")
     flow = network.flow(network.listen())

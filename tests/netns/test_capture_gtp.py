@@ -43,6 +43,7 @@ def tunnel(network, outer=4, *, is_5g=True):
 
 
 @pytest.mark.parametrize(("outer", "is_5g"), [(4, True), (6, False)])
+@pytest.mark.slow
 def test_each_direction_keeps_its_tunnel_through_the_firewall_and_an_upgrade(network, outer, is_5g):
     station, core = tunnel(network, outer, is_5g=is_5g)
     chain(network.site, "forward", 'meta l4proto udp counter comment "forwarded"')
@@ -65,6 +66,7 @@ def test_each_direction_keeps_its_tunnel_through_the_firewall_and_an_upgrade(net
 
 
 @pytest.mark.parametrize("ending", [END_MARKER, ERROR_INDICATION])
+@pytest.mark.slow
 def test_an_ended_tunnel_is_left_and_a_handover_followed_although_the_server_is_silent(
     network, ending
 ):

@@ -24,6 +24,8 @@ from support.capture import (
 )
 from support.tunnels import join_by_tun
 
+pytestmark = pytest.mark.slow
+
 
 def both_ways(network, host):
     client, server = network.flow(network.listen(host))

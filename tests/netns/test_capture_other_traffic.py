@@ -186,6 +186,7 @@ class NarrowMiddle(Network):
 @pytest.mark.parametrize(
     ("place", "opened_by"), [("gateway", "client"), ("gateway", "server"), ("outbound", "client")]
 )
+@pytest.mark.slow
 def test_each_leg_discovers_its_path_mtu(new_namespace, start_proxy, place, opened_by):
     with NarrowMiddle(new_namespace, start_proxy) as network:
         proxy = network.start(place)

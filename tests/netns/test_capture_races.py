@@ -3,7 +3,11 @@
 import sys
 import threading
 
+import pytest
+
 from support.capture import SERVER, outcomes
+
+pytestmark = pytest.mark.slow
 
 ROUNDS, AT_ONCE = 100, 64
 # It spins, so that it writes from its own core while another still sends the handshake's last ACK.

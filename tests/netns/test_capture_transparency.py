@@ -171,6 +171,7 @@ def test_a_gateway_with_one_interface(new_namespace, start_proxy):
         assert proxy.get_json("/api/v1/coverage")["bytes"]["direct"]["mid_stream"] == 0
 
 
+@pytest.mark.slow
 def test_proxies_at_every_place_at_once(network):
     proxies = [network.start(place, wait=False) for place in ("outbound", "gateway", "inbound")]
     for proxy in proxies:
@@ -213,6 +214,7 @@ def test_a_client_may_use_its_port_again_at_once(shared, place):
 
 
 @everywhere
+@pytest.mark.slow
 def test_a_keepalive_is_answered_by_the_far_end_alone_and_we_send_none(shared, place):
     network, proxy = shared
     pairs = [network.flow(network.listen(host)) for host in SERVER.values()]

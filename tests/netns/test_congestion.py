@@ -90,6 +90,7 @@ def test_reordering_is_jitter_for_most_of_a_run_and_the_link_is_used(upload):
     assert median(part.arrived for part in bottleneck.series) > full_packets / 3
 
 
+@pytest.mark.slow
 def test_a_cubic_flows_queue_is_congestion_and_ours_is_not(upload):
     running = upload({"rate": 10, "buf": 100}, "--congestion=warp")
     assert share_of(running.watch(5), "congestion", "both") < 0.4
@@ -100,6 +101,7 @@ def test_a_cubic_flows_queue_is_congestion_and_ours_is_not(upload):
 
 
 @pytest.mark.parametrize("flows", [1, 16])
+@pytest.mark.slow
 def test_max_rate_holds(upload, tmp_path, flows):
     config = tmp_path / "warpproxy.toml"
     config.write_text(
@@ -111,6 +113,7 @@ def test_max_rate_holds(upload, tmp_path, flows):
     assert 2 < running.goodput_mbps(3) < 4.6
 
 
+@pytest.mark.slow
 def test_without_privileges_it_falls_back_visibly_and_still_gives_verdicts(
     upload, tmp_path, monkeypatch
 ):
@@ -130,6 +133,7 @@ def test_without_privileges_it_falls_back_visibly_and_still_gives_verdicts(
     assert share_of(running.watch(5), "jitter", "both") > 0.5
 
 
+@pytest.mark.slow
 def test_a_queue_on_the_way_back_is_not_taken_for_ours(upload):
     run = upload({"rate": 20, "buf": 200})
     wait_until(run.paths, 30)

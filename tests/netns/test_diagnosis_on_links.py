@@ -11,6 +11,8 @@ from warpbench.linkspec import LinkSpec
 from warpbench.testbed import CLIENT_ADDRESS, SERVER_ADDRESS, Testbed
 from warpbench.workloads.traffic import Route, Traffic
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _ebpf():

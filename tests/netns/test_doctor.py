@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from support.capture import (
     SERVER,
     chain,
@@ -56,6 +58,7 @@ def test_its_fixes_fix(network):
     assert {status for statuses in after.values() for status in statuses} == {"ok"}
 
 
+@pytest.mark.slow
 def test_without_privileges(network):
     dropped = without_capabilities("net_admin", "bpf", "sys_admin")
     network.site.sysctl({"net.ipv4.tcp_wmem": "4096 16384 1048576"})
@@ -76,6 +79,7 @@ def test_without_privileges(network):
     assert "CAP_NET_ADMIN" in cleanup.stderr
 
 
+@pytest.mark.slow
 def test_it_asks_a_running_proxy_and_names_a_routes_algorithm(network):
     network.start("gateway")
     assert verdicts(doctor(network.site), "capture") == {"capture": ["warn"]}

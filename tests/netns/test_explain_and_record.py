@@ -2,11 +2,15 @@
 
 import json
 
+import pytest
+
 from support import run_script, wait_until
 from warpbench.linkspec import LinkSpec
 from warpbench.proxy_process import installed_script
 from warpbench.testbed import SERVER_ADDRESS, SITE_ADDRESS, Testbed
 from warpbench.workloads.traffic import Route, Traffic
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_jittery_path_is_explained_recorded_and_replayed(start_proxy, tmp_path):

@@ -10,6 +10,8 @@ from support import require_root, wait_until
 from support.capture import CLIENT, SERVER, captured, receive, reset, run_in, send_bulk
 from warpbench.gain_check import ExchangeServer, exchange
 
+pytestmark = pytest.mark.slow
+
 # Enough that each group has its ten samples in all but one run in 100,000.
 COUNT = 56
 #: Only proxied connections meet this loss.

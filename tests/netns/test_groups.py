@@ -9,6 +9,8 @@ from support import require_root, wait_until
 from support.capture import CLIENT, SERVER, everywhere, send_bulk
 from warpbench.proxy_process import ProxyProcess
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _ebpf():

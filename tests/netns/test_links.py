@@ -73,6 +73,7 @@ def test_delay_jitter_and_loss(kind, reorder):
 
 # The proxy's socket is next to the link, where TCP small queues could hold the buffer empty.
 @pytest.mark.parametrize("contender", ["cubic", "proxy-cubic"])
+@pytest.mark.slow
 def test_tcp_fills_the_rate_and_the_buffer(kind, contender):
     scenario = Scenario(link=LinkSpec(rate_mbps=5, rtt_ms=10, buffer_ms=100), duration_s=2)
     run = run_trial(Trial("", scenario, CONTENDERS[contender], 1, kind))
@@ -111,6 +112,7 @@ def test_only_ecn_capable_packets_are_marked_and_they_stay_valid(family, address
         assert [receiver.recvmsg(2000, 100)[1][0][2][0] for _ in classes] == [184, 184, 187, 187]
 
 
+@pytest.mark.slow
 def test_ports_choose_the_bottleneck():
     scenario = Scenario(
         link=LinkSpec(rate_mbps=10, rtt_ms=10), second_link=LinkSpec(rate_mbps=2), duration_s=2
@@ -121,6 +123,7 @@ def test_ports_choose_the_bottleneck():
     assert run.figures.fill == pytest.approx(0.88, abs=0.12)
 
 
+@pytest.mark.slow
 def test_flows_come_and_go_as_planned():
     scenario = Scenario(
         link=LinkSpec(rate_mbps=10, rtt_ms=10), senders=2, churn=1, churn_s=0.5, duration_s=2.5

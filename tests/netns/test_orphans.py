@@ -16,6 +16,8 @@ from support.fleet import BYPASSED_PORT, WiredSite, assert_reset, dropping, sett
 from warpbench.topologies.ecmp import captured_flows
 from warpbench.topologies.fleet import VERSIONS
 
+pytestmark = pytest.mark.slow
+
 #: Longer than a verdict takes on an end that sends a keepalive each second.
 VERDICT_S = 4.5
 

@@ -46,6 +46,7 @@ class Tunnel:
         return order
 
 
+@pytest.mark.slow
 def test_tunnels_in_transit_are_ordered_and_outlive_the_proxy(network):
     proxy = network.start("gateway", "--transit", "esp", "--transit", "WireGuard")
     for make in (packets.esp, packets.esp_in_udp, packets.wireguard):
@@ -82,6 +83,7 @@ def queued_packets(host):
 @pytest.mark.parametrize(
     ("host", "mode"), [("far", ["--gateway", "lan0"]), ("far_host", ["--sidecar"])]
 )
+@pytest.mark.slow
 def test_a_download_is_put_in_order_and_pure_acks_never_wait(own_namespace, host, mode):
     require_programs("nft")
     with Sites(LinkSpec.parse({"rate": 10, "jitter": 4, "reorder": 1}), 1) as sites:

@@ -170,6 +170,7 @@ def test_datagrams_that_were_sent_merged_are_repaired(sites):
     Flow(sites).wait_for_repair(count=200, segments=4)
 
 
+@pytest.mark.slow
 def test_a_flow_from_another_public_address_than_its_gateways_is_repaired(sites):
     flow = Flow(sites)
     rule = f"udp dport {flow.port} snat ip to 10.9.0.77"
@@ -179,6 +180,7 @@ def test_a_flow_from_another_public_address_than_its_gateways_is_repaired(sites)
     assert {source[0] for source in flow.sources} == {"10.9.0.77"}
 
 
+@pytest.mark.slow
 def test_a_repair_meets_the_hubs_own_nat_and_firewall(sites):
     flow = Flow(sites, target=HUB[4])
     rule = f"udp dport {flow.port} dnat ip to {FAR_HOST[4]}"
@@ -190,6 +192,7 @@ def test_a_repair_meets_the_hubs_own_nat_and_firewall(sites):
     assert events(sites.hub_proxy, "pair")["repaired"] > before
 
 
+@pytest.mark.slow
 def test_a_firewall_between_the_gateways_keeps_its_force(sites):
     running, new = Flow(sites), Flow(sites)
     running.wait_for_repair()
@@ -198,6 +201,7 @@ def test_a_firewall_between_the_gateways_keeps_its_force(sites):
     assert new.losses() == 100
 
 
+@pytest.mark.slow
 def test_a_narrow_path_is_repaired_and_its_limit_is_not_hidden(sites):
     flow = Flow(sites)
     flow.near.setsockopt(socket.IPPROTO_IP, IP_MTU_DISCOVER, 3)  # To probe.
@@ -214,6 +218,7 @@ def test_fragments_pass(sites, version):
     assert flow.losses(count=30, size=4000) == flow.losses(30, 4000, is_answer=True) == 0
 
 
+@pytest.mark.slow
 def test_junk_and_a_new_address_do_not_end_the_session(sites):
     with sites.provider.socket(kind=socket.SOCK_DGRAM) as stranger:
         for size in itertools.islice(itertools.cycle([1, 61, 200]), 30_000):
@@ -227,6 +232,7 @@ def test_junk_and_a_new_address_do_not_end_the_session(sites):
     assert sites.hub_proxy.get_json("/api/v1/packets")["state"] == "active"
 
 
+@pytest.mark.slow
 def test_packets_that_a_firewalls_reload_drops_are_counted(sites):
     flow = Flow(sites)
     flow.wait_for_repair()
@@ -246,6 +252,7 @@ def test_packets_that_a_firewalls_reload_drops_are_counted(sites):
     assert "netfilter hook" in finding(sites.hub, "pair")
 
 
+@pytest.mark.slow
 def test_a_reload_revokes_a_key_and_a_dead_hub_loses_nothing(sites):
     """The last test here, since it ends the hub."""
     sites.impair()
@@ -268,6 +275,7 @@ def test_a_reload_revokes_a_key_and_a_dead_hub_loses_nothing(sites):
 @pytest.mark.parametrize(
     ("partner", "cause"), [(SITE_WAN[4], "this gateway itself"), ("hub.invalid", "not resolve")]
 )
+@pytest.mark.slow
 def test_a_wrong_partner_is_named(network, tmp_path, partner, cause):
     (key := tmp_path / "key").write_text("0" * 64)
     proxy = network.start("gateway", "--pair", partner, "--pair-key-file", key)

@@ -1,11 +1,14 @@
 import json
 
+import pytest
+
 from support import require_programs, require_root, run_script
 from warpbench.relaybench.results import ROWS, RelayResults, judge
 from warpbench.results import Machine
 from warpbench.workloads.soak import Sample, leaks
 
 
+@pytest.mark.slow
 def test_the_timed_workloads_measure_something(tmp_path):
     require_programs("ss")
     output = tmp_path / "relay.json"
@@ -19,6 +22,7 @@ def test_the_timed_workloads_measure_something(tmp_path):
     assert all(value > 0 for (value,) in figures.values())
 
 
+@pytest.mark.slow
 def test_a_gateway_is_measured_by_what_it_captures(tmp_path):
     require_root()
     output = tmp_path / "relay.json"
@@ -29,6 +33,7 @@ def test_a_gateway_is_measured_by_what_it_captures(tmp_path):
     assert 0 < figures["connect_captured_pct"][0] <= 100
 
 
+@pytest.mark.slow
 def test_a_short_soak():
     done = run_script("warpbench", "soak", "--congestion=auto", "-d2", "--rate=40")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -115,6 +115,7 @@ def stream(sender, receiver):
 
 
 @pytest.mark.parametrize("splice", [True, False])
+@pytest.mark.slow
 def test_a_slow_link_is_kept_fed_from_a_small_backlog(new_rig, splice):
     rig = new_rig(splice=splice)
     flow = rig.flow_over(rig.testbed(rate=2, rtt=40, buf=40))
@@ -138,6 +139,7 @@ def test_small_messages_stay_whole(new_rig, own_namespace):
 
 
 @pytest.mark.parametrize("upload", [True, False])
+@pytest.mark.slow
 def test_a_window_outgrows_the_hosts_limits(new_rig, upload):
     require_root()
     rig = new_rig()
@@ -150,6 +152,7 @@ def test_a_window_outgrows_the_hosts_limits(new_rig, upload):
 
 
 @pytest.mark.parametrize("limit_bytes", [2 << 20, 1 << 30])
+@pytest.mark.slow
 def test_flows_that_stall_at_speed_stay_within_the_limit(new_rig, own_namespace, limit_bytes):
     rig = new_rig(max_buffer_bytes=limit_bytes)
     flows = [rig.local_flow(own_namespace) for _ in range(4)]
@@ -172,6 +175,7 @@ def test_flows_that_stall_at_speed_stay_within_the_limit(new_rig, own_namespace,
     wait_until(lambda: rig.relay.stats().buffer_bytes == 0)
 
 
+@pytest.mark.slow
 def test_idle_flows_give_memory_back_when_it_is_short(new_rig, own_namespace):
     rig = new_rig()
     flow = rig.local_flow(own_namespace)

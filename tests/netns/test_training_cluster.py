@@ -1,11 +1,15 @@
 import time
 
+import pytest
+
 from support import wait_until
 from warpbench.contenders import CONTENDERS
 from warpbench.diagnosis.straggler import explain_job, make_slow_receiver
 from warpbench.linkspec import LinkSpec
 from warpbench.topologies.cluster import Cluster
 from warpbench.workloads.traffic import Route, Traffic
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_round_trip_between_two_hosts_is_the_links_rtt(own_namespace):

@@ -73,6 +73,7 @@ def command_line(pid):
         return ""
 
 
+@pytest.mark.slow
 def test_every_workload_gives_its_figures(tmp_path):
     (tmp_path / "links.toml").write_text(WORKLOADS)
     output = tmp_path / "results.json"
@@ -94,6 +95,7 @@ def test_every_workload_gives_its_figures(tmp_path):
     assert page.read_text().count("<figure>") == 9
 
 
+@pytest.mark.slow
 def test_peers_and_downloads_take_their_own_ways():
     runs = {
         name: run_trial(Trial(name, scenario, CONTENDERS["proxy-bbr"], 1)).model_dump()
@@ -106,6 +108,7 @@ def test_peers_and_downloads_take_their_own_ways():
     assert 165 < runs["download"]["figures"]["transfer_ms"] < 1500
 
 
+@pytest.mark.slow
 def test_a_resumed_bench_runs_only_what_is_missing(tmp_path):
     arguments = ["run", "--set", "rate=5", "-c", "cubic", "-d", "0.5", "-o", tmp_path / "r.json"]
     run_script("warpbench", *arguments, "-s", "1")
@@ -116,6 +119,7 @@ def test_a_resumed_bench_runs_only_what_is_missing(tmp_path):
     assert (kept, added["seed"]) == (first, 2)
 
 
+@pytest.mark.slow
 def test_the_controllers_cost_is_measured_on_every_peer():
     require_root()
     cost = control_cost.measure(20, duration_s=1, warm_up_s=0.5)
@@ -123,6 +127,7 @@ def test_the_controllers_cost_is_measured_on_every_peer():
     assert min(cost.cpu_pct, cost.goodput_mbps) > 0
 
 
+@pytest.mark.slow
 def test_kcptun_carries_an_upload_and_shows_its_parity():
     require_programs("kcptun-client")
     scenario = Scenario(link=LinkSpec(rate_mbps=10), duration_s=1)
@@ -131,6 +136,7 @@ def test_kcptun_carries_an_upload_and_shows_its_parity():
     assert run.figures.overhead_pct > 30
 
 
+@pytest.mark.slow
 def test_check_fails_on_a_missed_target(tmp_path):
     require_root()
     arguments = ["--set", "rate=5,goodput=6", "--minimal", "-s", "1", "-d", "1", "--check"]
@@ -140,6 +146,7 @@ def test_check_fails_on_a_missed_target(tmp_path):
 
 
 @pytest.mark.parametrize(("ending", "jobs"), [(signal.SIGINT, 1), (signal.SIGTERM, 2), (9, 2)])
+@pytest.mark.slow
 def test_an_interrupted_bench_leaves_no_process(tmp_path, ending, jobs):
     """Its namespaces have no names, so they end with the last process that holds them."""
     arguments = ["run", "--set", "rate=2", "-c", "proxy-cubic", "-d", "600", "-j", str(jobs)]
@@ -162,6 +169,7 @@ def test_an_interrupted_bench_leaves_no_process(tmp_path, ending, jobs):
     wait_until(lambda: not any(map(command_line, started)), 30)
 
 
+@pytest.mark.slow
 def test_without_privileges_the_demo_runs_and_says_what_it_lacks(tmp_path):
     require_root()
     require_programs("setpriv")
@@ -207,6 +215,7 @@ def test_bad_input_gives_one_line(arguments, cause):
     [{"up": 300_000, "down": 300, "pause_ms": 20, "both_ends": True}, {"offered": 15, "peers": 4}],
     ids=["lasting", "offered"],
 )
+@pytest.mark.slow
 def test_messages_are_answered_and_timed(traffic):
     require_root()
     scenario = Scenario(link=LinkSpec.parse({"rate": 30, "rtt": 20}), duration_s=1.5, **traffic)

@@ -96,6 +96,7 @@ def test_a_sidecar_leaves_out_what_its_host_routes(network, start_proxy):
     wait_until(lambda: seen_bytes(proxy) == {(SERVER[4], "upload"): 500})
 
 
+@pytest.mark.slow
 def test_the_commands_tell_what_was_watched(network):
     flags = "--gateway", "lan0", "--observe-only"
     proxy = network.start("gateway", "--observe-only")
@@ -140,6 +141,7 @@ def watch_link(fault, kind):
         return reports(proxy)[SERVER_ADDRESS, kind]
 
 
+@pytest.mark.slow
 def test_loss_reordering_and_a_queue_are_told_apart_in_both_directions():
     cases = list(itertools.product(LINKS, ("upload", "download")))
     with ThreadPoolExecutor(len(cases)) as threads:

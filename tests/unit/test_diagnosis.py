@@ -22,6 +22,8 @@ from warpproxy.diagnosis.paths import Diagnosis, OwnLoad, diagnose
 from warpproxy.diagnosis.steady import Steady
 
 FULL = {"limited_by": Limiter.CONGESTION}
+BUSY = {"backlogged_share": 1, "full_share": 1}
+STANDING = BUSY | {"queue_us": 40_000, "standing_queue_us": 25_000}
 
 
 def survey_of(*changes):
@@ -98,6 +100,16 @@ def test_a_passing_answer_does_not_replace_a_steady_one():
         ({"loss_ratio": 0.05, "link_loss_ratio": 0.003, "calm_losses": 9}, "unknown"),
         ({"loss_ratio": 0.05, "link_loss_ratio": 0.05, "calm_losses": 2}, "unknown"),
         ({"loss_ratio": 0.05, "link_loss_ratio": 0.05, "calm_losses": 9}, "loss"),
+        # Only a delay that scatters from ACK to ACK is jitter, and only that explains a lift.
+        (BUSY | {"jitter_us": 20_000, "scatter_us": 1000}, "full"),
+        (BUSY | {"jitter_us": 20_000, "scatter_us": 20_000}, "jitter"),
+        (STANDING | {"jitter_us": 20_000, "scatter_us": 2000}, "congestion"),
+        (STANDING | {"jitter_us": 8000, "scatter_us": 20_000}, "jitter"),
+        # A queue that empties, with no rival in it, is our own.
+        (STANDING | {"standing_queue_us": 0}, "full"),
+        (STANDING | {"standing_queue_us": 0, "rivals_share": 1}, "congestion"),
+        # Hardly a packet has met no queue, so the loss could be anyone's.
+        (BUSY | {"loss_ratio": 0.01, "calm_packets": 100}, "unknown"),
     ],
 )
 def test_what_the_evidence_proves(changes, expected):

@@ -37,7 +37,7 @@ _SAMPLE_FIELDS = [field.name for field in fields(PathSample)]
 _RECENT_FIELDS = [
     *("span_s", "delivery_rate_bps", "rtt_us", "base_rtt_us", "queue_us", "jitter_us"),
     *("loss_ratio", "link_loss_ratio", "reordered_share", "backlogged_share"),
-    *("lowest_rtt_us", "lift_us", "loss_event_ratio"),
+    *("lowest_rtt_us", "lift_us", "loss_event_ratio", "scatter_us", "standing_queue_us"),
 ]
 _BOTTLENECK_FIELDS = [field.name for field in fields(BottleneckStatus)]
 _GROUP_FIELDS = [field.name for field in fields(GroupStatus)]

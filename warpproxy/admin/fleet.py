@@ -15,6 +15,7 @@ _ADDRESSES_A_REQUEST = 100
 _FIGURES = (
     *("delivery_rate_bps", "backlogged_share", "link_loss_ratio", "loss_event_ratio"),
     *("reordered_share", "lowest_rtt_us", "lift_us", "jitter_us"),
+    *("scatter_us", "standing_queue_us"),
 )
 
 

@@ -11,13 +11,13 @@ from warpproxy.congestion import BottleneckStatus, Counts, PathStatus
 WINDOW_S = 10.0
 LEAST_SPAN_S = 2.0
 _LEAST_SLICES = 4
-#: Loss is judged on this many packets, if they were sent in the longest window.
+#: Loss is judged on this many packets that met no queue, if they were sent in the longest window.
 _LOSS_PACKETS = 2000
 _LONGEST_WINDOW_S = 60.0
 #: Jitter lifts the mean RTT. A late ACK now and then makes large falls, and does not.
 _MOST_JITTER_OF_EXCESS = 3
 #: A floor that stays within this part of its lift is still.
-_STILL_PART = 0.15
+_STILL_PART = 0.05
 _MARK_EVERY_S = 0.9
 
 
@@ -33,6 +33,10 @@ class Evidence:
     #: How far the RTT's floor is above its base, and how far the RTT falls back at a time.
     queue_us: float = 0
     jitter_us: float = 0
+    #: How far the delay varies from one ACK to the next. A queue's swings are too slow to count.
+    scatter_us: float = 0
+    #: The lift of the floor in the second when that was lowest.
+    standing_queue_us: float = 0
     loss_ratio: float = 0
     #: Of the packets that met no full buffer: how many, how often they met loss, and the ratio.
     calm_packets: float = 0
@@ -63,12 +67,16 @@ class Evidence:
         return self.base_rtt_us + self.queue_us - self.lowest_rtt_us
 
     @property
+    def overflow_ratio(self) -> float:
+        return self.loss_ratio - self.link_loss_ratio
+
+    @property
     def loss_event_ratio(self) -> float:
         """A link loses one packet here and one there. An overflow loses many, and counts once."""
         return self.calm_losses / max(self.calm_packets, 1)
 
     def without_delay(self) -> "Evidence":
-        return replace(self, queue_us=0, jitter_us=0, reordered_share=0)
+        return replace(self, queue_us=0, jitter_us=0, scatter_us=0, reordered_share=0)
 
     def with_base_at_floor(self) -> "Evidence":
         """Jitter gives a few RTTs far under the usual floor, and what lies between is no queue."""
@@ -83,10 +91,10 @@ class Window:
 
     def __init__(self, now_s: float) -> None:
         self._looked_s = now_s
-        self._full_s = self._rivals_s = 0.0
+        self._full_s = self._rivals_s = self._scatter_sum = 0.0
         self._floors_us: deque[float] = deque(maxlen=round(WINDOW_S))
         self._rerouted_us = 0.0
-        #: Each is the time, those two sums, and the counts.
+        #: Each is the time, those three sums, and the counts.
         self._marks: deque[array[float]] = deque()
 
     def _base_us(self, path: PathStatus, *, is_contested: bool) -> float:
@@ -112,7 +120,8 @@ class Window:
             self._rivals_s += step_s * bottleneck.has_rivals
         else:
             self._full_s += step_s
-        totals = array("d", (now_s, self._full_s, self._rivals_s, *path.counts))
+        self._scatter_sum += step_s * path.jitter_us
+        totals = array("d", (now_s, self._full_s, self._rivals_s, self._scatter_sum, *path.counts))
         marks = self._marks
         if not marks or now_s - marks[-1][0] >= _MARK_EVERY_S:
             if marks and (step := _counts_between(marks[-1], totals)).slices:
@@ -121,7 +130,7 @@ class Window:
         while len(marks) > 1 and self._is_enough(marks[1], totals):
             marks.popleft()
         start = next((mark for mark in reversed(marks) if now_s - mark[0] >= WINDOW_S), marks[0])
-        span_s, full_s, rivals_s, *increases = map(sub, totals, start)
+        span_s, full_s, rivals_s, scatter_sum, *increases = map(sub, totals, start)
         recent, longer = Counts(*increases), _counts_between(marks[0], totals)
         seconds, slices = span_s or inf, recent.slices or inf
         base_us = self._base_us(path, is_contested=rivals_s > 0 or recent.lost_packets > 0)
@@ -140,6 +149,8 @@ class Window:
             base_rtt_us=base_us,
             queue_us=max(1e6 * recent.floor_sum_s / slices - base_us, 0),
             jitter_us=min(fall_us, _MOST_JITTER_OF_EXCESS * max(rtt_us - base_us, 0)),
+            scatter_us=scatter_sum / seconds,
+            standing_queue_us=max(min(self._floors_us, default=0) - base_us, 0),
             loss_ratio=loss_ratio,
             calm_packets=longer.calm_packets,
             calm_losses=min(longer.calm_losses, calm_lost),
@@ -157,9 +168,9 @@ class Window:
     def _is_enough(start: "array[float]", totals: "array[float]") -> bool:
         span_s = totals[0] - start[0]
         return span_s >= _LONGEST_WINDOW_S or (
-            span_s >= WINDOW_S and _counts_between(start, totals).packets >= _LOSS_PACKETS
+            span_s >= WINDOW_S and _counts_between(start, totals).calm_packets >= _LOSS_PACKETS
         )
 
 
 def _counts_between(start: "array[float]", end: "array[float]") -> Counts:
-    return Counts(*map(sub, end[3:], start[3:]))
+    return Counts(*map(sub, end[4:], start[4:]))

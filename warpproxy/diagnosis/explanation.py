@@ -30,6 +30,11 @@ def finding(entry: RankedPath) -> str:
                 f"Idle: nothing was sent for {duration(entry.status.idle_s * 1e6)}. "
                 f"Its base RTT was {base}."
             )
+        case Diagnosis.UNKNOWN if entry.is_in_doubt:
+            return (
+                f"Not clear yet: it carries {delivery} and loses {percent(recent.loss_ratio)}, "
+                "which may be the link's own loss, or the overflow of a short buffer."
+            )
         case Diagnosis.UNKNOWN:
             return f"Not enough traffic to tell: it carries {delivery}, on a base RTT of {base}."
         case Diagnosis.UNREACHABLE:

@@ -4,14 +4,17 @@ Each proxy knows only its own paths, and a fault shows on the paths both from an
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from operator import attrgetter
+
+from warpproxy.diagnosis.units import duration, percent
 
 #: A path is bad if it is this many times worse than the job's usual path.
 _MARGIN = 2.5
 #: A path with under this part of the busiest one's rate carries only notices, and proves little.
 _NOTICES_PART = 0.1
+_LEAST_QUEUE_US = 5000
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +33,8 @@ class Edge:
     lowest_rtt_us: float = 0
     lift_us: float = 0
     jitter_us: float = 0
+    scatter_us: float = 0
+    standing_queue_us: float = 0
 
 
 class Blame(StrEnum):
@@ -55,6 +60,8 @@ class _Fault:
     words: str
     measure: Callable[[Edge], float]
     is_shown: Callable[[Edge], bool]
+    #: Its evidence on a path, where one proxy alone may have named another cause.
+    finding: Callable[[Edge], str] = attrgetter("finding")
 
 
 # Every rank's bursts make its neighbours' RTTs vary, so `jitter` may hide another fault.
@@ -67,8 +74,19 @@ def _is_reordered(edge: Edge) -> bool:
 
 
 def _is_queued(edge: Edge) -> bool:
-    is_lifted = edge.lift_us > max(0.8 * edge.jitter_us, 0.4 * edge.lowest_rtt_us)
-    return edge.diagnosis == "congestion" or (_is_jittery(edge) and is_lifted)
+    """The job's own bursts lift the floor a little, and leave no queue standing."""
+    if edge.diagnosis not in ("congestion", "both", "jitter", "full"):
+        return False
+    is_deep = edge.lift_us > 0.6 * edge.lowest_rtt_us or edge.standing_queue_us > _LEAST_QUEUE_US
+    return is_deep and edge.lift_us > max(0.8 * edge.jitter_us, _LEAST_QUEUE_US)
+
+
+def _is_shaken(edge: Edge) -> bool:
+    return _is_jittery(edge) and _swing_us(edge) > 0.6 * edge.lowest_rtt_us
+
+
+def _swing_us(edge: Edge) -> float:
+    return min(edge.jitter_us, edge.scatter_us)
 
 
 def _is_lossy(edge: Edge) -> bool:
@@ -86,14 +104,23 @@ def _is_blocked(edge: Edge) -> bool:
     return edge.diagnosis == "slow_receiver"
 
 
+def _loss_finding(edge: Edge) -> str:
+    return f"It loses {percent(edge.link_loss_ratio)} of the packets that meet no queue."
+
+
+def _queue_finding(edge: Edge) -> str:
+    lift, base = duration(edge.lift_us), duration(edge.lowest_rtt_us)
+    return f"A queue lifts the RTT's floor by {lift}, from a base of {base}."
+
+
 #: The gravest and least ambiguous come first.
 _FAULTS = (
     _Fault("unreachable", "no answer", _is_unreachable, _is_unreachable),
     _Fault("slow_receiver", "a slow receiver", _is_blocked, _is_blocked),
     _Fault("jitter", "jitter", attrgetter("reordered_share"), _is_reordered),
-    _Fault("loss", "loss", attrgetter("loss_event_ratio"), _is_lossy),
-    _Fault("congestion", "congestion", attrgetter("lift_us"), _is_queued),
-    _Fault("jitter", "jitter", attrgetter("jitter_us"), _is_jittery),
+    _Fault("loss", "loss", attrgetter("loss_event_ratio"), _is_lossy, _loss_finding),
+    _Fault("congestion", "congestion", attrgetter("lift_us"), _is_queued, _queue_finding),
+    _Fault("jitter", "jitter", _swing_us, _is_shaken),
 )
 _OF_THE_TARGET = ("unreachable", "slow_receiver")
 
@@ -153,7 +180,8 @@ def _blame(fault: _Fault, bad: Sequence[Edge], good: Sequence[Edge]) -> Answer:
         cleared = {edge.source for edge in good if edge.target not in suspects} & sources
         cleared |= {edge.target for edge in good if edge.source not in suspects} & targets
         suspects = suspects - cleared or suspects
-    hosts, paths = tuple(sorted(suspects)), tuple(bad)
+    hosts = tuple(sorted(suspects))
+    paths = tuple(replace(edge, finding=fault.finding(edge)) for edge in bad)
     count = f"{len(bad)} of {len(bad) + len(good)} busy paths"
     if len(hosts) == 1:
         words = f"{hosts[0]} is at fault: {fault.words} on {count}, all of them its own."

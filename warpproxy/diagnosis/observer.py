@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from warpproxy.congestion import BottleneckStatus, PathStatus
 from warpproxy.congestion.meter import HISTORY_S
 from warpproxy.diagnosis.evidence import Evidence, Window
-from warpproxy.diagnosis.paths import JITTERY, Diagnosis, OwnLoad, diagnose, is_busy
+from warpproxy.diagnosis.paths import FAULTS, JITTERY, Diagnosis, OwnLoad, diagnose, is_busy
 from warpproxy.diagnosis.ranking import RankedPath, worst_first
 from warpproxy.diagnosis.site import (
     Link,
@@ -57,7 +57,8 @@ class Survey:
     def has_answer(self) -> bool:
         """Some far peer gets enough, and acknowledges it."""
         quiet = (*_AT_ONCE, Diagnosis.UNKNOWN)
-        return any(not entry.is_inside and entry.diagnosis not in quiet for entry in self.paths)
+        far = (entry for entry in self.paths if not entry.is_inside)
+        return any(entry.diagnosis not in quiet or entry.is_in_doubt for entry in far)
 
     def is_straggler(self, entry: RankedPath) -> bool:
         worst = self.trouble.worst
@@ -75,6 +76,8 @@ class _Case:
         self.silent_at_s = now_s - _RECOVERY_S
         self.delivered_bytes = 0.0
         self.is_jittery = False
+        #: It has had too little traffic, so its first answer need not wait.
+        self.is_unjudged = True
         #: When each of the last minute's diagnoses gave way to the next.
         self.earlier: tuple[tuple[float, Diagnosis], ...] = ()
 
@@ -160,8 +163,9 @@ class Observer:
             floor_us = evidence.base_rtt_us + evidence.queue_us
             is_near = (floor_us if path.state == "local" else evidence.rtt_us) < _NEAR_RTT_US
             state = diagnose(evidence.without_delay() if is_near else evidence, load, stated=stated)
-        is_abrupt = state in _AT_ONCE or stated in (*_AT_ONCE, Diagnosis.UNKNOWN)
+        is_abrupt = state in _AT_ONCE or stated in _AT_ONCE or case.is_unjudged
         diagnosis = case.answer.offer(state, now_s, 0 if is_abrupt else _PATIENCE_S)
+        case.is_unjudged = diagnosis is Diagnosis.UNKNOWN and not evidence.is_enough
         if diagnosis is not stated and stated not in (Diagnosis.UNKNOWN, Diagnosis.IDLE):
             kept = (each for each in case.earlier if now_s - each[0] < HISTORY_S)
             case.earlier = (*kept, (now_s, stated))
@@ -182,6 +186,9 @@ class Observer:
             patience_s = 0
         if self._uplink_state.offer(uplink.state, now_s, patience_s) is uplink.state:
             self._uplink = uplink
+        # The paths have been patient already, and none of them has a fault any more.
+        if trouble.scope is Scope.NONE and self._trouble.gist[1] in FAULTS:
+            patience_s = 0
         if self._trouble_gist.offer(trouble.gist, now_s, patience_s) == trouble.gist:
             self._trouble = trouble
         return replace(survey, uplink=self._uplink, trouble=self._trouble)

@@ -11,6 +11,8 @@ NOTABLE_LOSS_RATIO = 0.002
 _CRIPPLING_LOSS_RATIO = 0.1
 #: Fewer may be chance, or one passing overflow.
 _LEAST_LOSSES = 4
+#: Where a queue stands, even its lower RTTs meet some overflows.
+_LEAST_LOSSES_IN_QUEUE, _STANDING_QUEUE_US = 12, 1400.0
 #: A queue or a jitter is notable above this much, and this part of the base RTT.
 _LEAST_QUEUE_US, _QUEUE_OF_BASE = 5000.0, 0.25
 _LEAST_JITTER_US, _JITTER_OF_BASE = 2500.0, 0.08
@@ -19,10 +21,13 @@ _OWN_PACKETS = 4
 _TRACE_OF_QUEUE_US = 350.0
 _PACKET_BITS = 12_000
 _LONGEST_PACKET_US = 6000.0
-#: The lowest RTT ever seen lies up to this many jitters under the usual floor.
-_FLOOR_JITTERS = 3.2
-#: Rivals make a queue swing, and so less is asked where they, or their overflows, are seen.
-_CONTESTED_FLOOR_JITTERS, _CONTESTED_LOSS_RATIO = 1.5, 0.015
+#: The lowest RTT ever seen lies up to this many scatters, or falls, under jitter's usual floor.
+_FLOOR_SCATTERS, _FLOOR_FALLS = 3.5, 1.5
+#: Overflows prove a queue. Many of them, or rivals, also scatter the RTT.
+_OVERFLOW_RATIO, _BLURRING_OVERFLOW_RATIO = 0.015, 0.08
+_CROWDED_LOSS_RATIO = 0.02
+#: Our own queue empties now and then, to under this part of its mean.
+_EMPTIED_PART = 0.2
 #: A peer may hold back the ACK of a lone packet for this long.
 _DELAYED_ACK_US = 45_000.0
 #: A path with under this part of another's fault is spared it.
@@ -101,26 +106,24 @@ def diagnose(
 
     is_lossy = _is_lossy(evidence, part(Diagnosis.LOSS))
     is_reordered = _is_reordered(evidence, part(*JITTERY))
-    jitter_limit_us = _LEAST_JITTER_US + _JITTER_OF_BASE * evidence.base_rtt_us + load.delay_us
     # Repairs blur the RTT too.
-    jitter_limit_us *= (1 + is_lossy) * part(*JITTERY)
-    is_jittery = is_reordered or evidence.jitter_us > jitter_limit_us
-    is_lifted = evidence.queue_us > _queue_limit_us(evidence, load.delay_us) * part(*QUEUED)
-    if is_lifted and not (is_jittery and _jitter_explains_lift(evidence, part(*QUEUED))):
+    is_jittery = is_reordered or _swings(evidence, load, (1 + is_lossy) * part(*JITTERY))
+    # A queue that comes with much loss is more than our own few packets.
+    own_us = 0 if evidence.loss_ratio > _CROWDED_LOSS_RATIO else load.delay_us
+    is_lifted = evidence.queue_us > _queue_limit_us(evidence, own_us) * part(*QUEUED)
+    if is_lifted and _jitter_explains_lift(evidence, part(*QUEUED)):
+        is_jittery = is_jittery or not is_lossy
+    elif is_lifted and not _is_own_queue(evidence, part(*QUEUED)):
         if not _may_be_delayed_acks(evidence):
             return Diagnosis.BOTH if is_reordered else Diagnosis.CONGESTION
         return Diagnosis.LOSS if is_lossy else Diagnosis.UNKNOWN
-    # A buffer that is always full overflows at any RTT.
-    brim_us = max(_queue_limit_us(evidence, 0), evidence.jitter_us)
-    loss = Diagnosis.CONGESTION if evidence.queue_us > brim_us * part(*QUEUED) else Diagnosis.LOSS
     if is_jittery and not (is_lossy and evidence.link_loss_ratio > _CRIPPLING_LOSS_RATIO):
         return Diagnosis.JITTER
     if is_lossy:
-        return loss
-    if fills_link(evidence, part(Diagnosis.FULL)):
-        return Diagnosis.FULL
-    may_be_lossy = evidence.calm_losses >= 1 and evidence.link_loss_ratio > NOTABLE_LOSS_RATIO
-    return Diagnosis.UNKNOWN if may_be_lossy and not busiest else Diagnosis.HEALTHY
+        return Diagnosis.UNKNOWN if _may_be_brimming(evidence) else Diagnosis.LOSS
+    if _may_be_lossy(evidence):
+        return Diagnosis.UNKNOWN
+    return Diagnosis.FULL if fills_link(evidence, part(Diagnosis.FULL)) else Diagnosis.HEALTHY
 
 
 def _diagnose_light(evidence: Evidence, busiest: Evidence, load: OwnLoad, part: float) -> Diagnosis:
@@ -140,10 +143,12 @@ def _diagnose_light(evidence: Evidence, busiest: Evidence, load: OwnLoad, part: 
 
 def fills_link(evidence: Evidence, part: float = 1, least_backlog: float = 0.5) -> bool:
     """Data waits, and for want of capacity. Loss with no trace of a queue shows no such want."""
+    has_queue = evidence.lift_us > _TRACE_OF_QUEUE_US * part
+    overflows = evidence.overflow_ratio > _OVERFLOW_RATIO * part
     return (
         evidence.backlogged_share > least_backlog * part
         and evidence.full_share > 0.3 * part
-        and (evidence.lift_us > _TRACE_OF_QUEUE_US * part or not _is_lossy(evidence, 1))
+        and (has_queue or overflows or not _is_lossy(evidence, 1))
     )
 
 
@@ -151,17 +156,48 @@ def _is_reordered(evidence: Evidence, part: float) -> bool:
     return evidence.reordered_share > 0.3 * part
 
 
+def _swings(evidence: Evidence, load: OwnLoad, part: float) -> bool:
+    """A busy sender's own queue makes the RTT fall too, but does not scatter it."""
+    limit_us = (_LEAST_JITTER_US + _JITTER_OF_BASE * evidence.base_rtt_us) * part
+    if is_busy(evidence):
+        return min(evidence.jitter_us, evidence.scatter_us) > limit_us
+    return evidence.jitter_us > limit_us + load.delay_us * part
+
+
+def _is_own_queue(evidence: Evidence, part: float) -> bool:
+    return (
+        is_busy(evidence)
+        and evidence.rivals_share <= 0.5
+        and evidence.standing_queue_us < _EMPTIED_PART * evidence.queue_us * part
+    )
+
+
+def _may_be_brimming(evidence: Evidence) -> bool:
+    """A buffer that is always full overflows at what looks like a low RTT."""
+    return evidence.lift_us > max(0.15 * evidence.base_rtt_us, 0.7 * evidence.excess_rtt_us)
+
+
+def _may_be_lossy(evidence: Evidence) -> bool:
+    """Packets are lost, and too few have met no queue to tell whose fault that is."""
+    if evidence.calm_losses >= 1 and evidence.link_loss_ratio > NOTABLE_LOSS_RATIO:
+        return not is_busy(evidence) or _has_link_loss(evidence, _STAYING_PART)
+    is_untested = evidence.calm_packets * evidence.loss_ratio < _LEAST_LOSSES
+    return evidence.loss_ratio > NOTABLE_LOSS_RATIO and is_untested
+
+
 def _may_be_delayed_acks(evidence: Evidence) -> bool:
     return evidence.prompt_share < 0.5 and evidence.queue_us < _DELAYED_ACK_US
 
 
 def _is_lossy(evidence: Evidence, part: float) -> bool:
-    return (
-        evidence.calm_losses >= _LEAST_LOSSES * part
-        and evidence.link_loss_ratio >= NOTABLE_LOSS_RATIO * part
-        # A link's own loss does not wait for a queue.
-        and evidence.link_loss_ratio >= 0.4 * evidence.loss_ratio * part
-    )
+    is_queued = is_busy(evidence) and evidence.standing_queue_us > _STANDING_QUEUE_US
+    least = _LEAST_LOSSES_IN_QUEUE if is_queued else _LEAST_LOSSES
+    return evidence.calm_losses >= least * part and _has_link_loss(evidence, part)
+
+
+def _has_link_loss(evidence: Evidence, part: float) -> bool:
+    """A few of an overflow's losses are noticed only once the queue has gone."""
+    return evidence.link_loss_ratio >= max(NOTABLE_LOSS_RATIO, 0.2 * evidence.loss_ratio) * part
 
 
 def _queue_limit_us(evidence: Evidence, own_us: float) -> float:
@@ -171,7 +207,10 @@ def _queue_limit_us(evidence: Evidence, own_us: float) -> float:
 
 
 def _jitter_explains_lift(evidence: Evidence, part: float) -> bool:
-    overflow_ratio = evidence.loss_ratio - evidence.link_loss_ratio
-    is_contested = evidence.rivals_share > 0.3 or overflow_ratio > _CONTESTED_LOSS_RATIO
-    jitters = _CONTESTED_FLOOR_JITTERS if is_contested else _FLOOR_JITTERS
-    return evidence.queue_us < jitters * evidence.jitter_us * (1 + part) / 2
+    reach_us = _FLOOR_SCATTERS * evidence.scatter_us
+    if evidence.rivals_share > 0.3 or evidence.overflow_ratio > _BLURRING_OVERFLOW_RATIO:
+        reach_us /= 2
+    elif not is_busy(evidence) and evidence.overflow_ratio < _OVERFLOW_RATIO:
+        # A light sender has too few ACKs in a row to show all of the scatter.
+        reach_us = max(reach_us, _FLOOR_FALLS * evidence.jitter_us)
+    return evidence.queue_us < reach_us * (1 + part) / 2

@@ -6,7 +6,14 @@ from math import inf
 
 from warpproxy.congestion import PathStatus, Verdict
 from warpproxy.diagnosis.evidence import Evidence
-from warpproxy.diagnosis.paths import FAULTS, JITTERY, QUEUED, SPARED_PART, Diagnosis
+from warpproxy.diagnosis.paths import (
+    FAULTS,
+    JITTERY,
+    NOTABLE_LOSS_RATIO,
+    QUEUED,
+    SPARED_PART,
+    Diagnosis,
+)
 
 #: A path that would have met this many losses, and has not, is spared them.
 _TELLING_LOSSES = 6
@@ -15,6 +22,7 @@ _STRAGGLER_MARGIN = 1.5
 # Scheduling noise triples a LAN's RTT and harms nobody.
 _HARMLESS_DELAY_US = 2000.0
 _TRICKLE_BPS = 100e3
+_DOUBT_SEVERITY = 0.028
 _FIXED_SEVERITIES = {
     Diagnosis.IDLE: 0.0,
     Diagnosis.UNKNOWN: 0.005,
@@ -46,6 +54,12 @@ class RankedPath:
     def is_troubled(self) -> bool:
         return self.diagnosis in FAULTS
 
+    @property
+    def is_in_doubt(self) -> bool:
+        """It loses packets, and the link may be at fault, or our own overflow."""
+        is_losing = self.recent.is_enough and self.recent.loss_ratio >= NOTABLE_LOSS_RATIO
+        return self.diagnosis is Diagnosis.UNKNOWN and is_losing
+
     def verdict_at(self, time_s: float = inf) -> Verdict:
         """What the diagnosis said of the delay."""
         then = next((each for until_s, each in self.earlier if time_s < until_s), self.diagnosis)
@@ -54,6 +68,8 @@ class RankedPath:
     @property
     def severity(self) -> float:
         """For a fault of the link, roughly the share of delay and of rate that it wastes."""
+        if self.is_in_doubt:
+            return _DOUBT_SEVERITY
         if self.diagnosis in _FIXED_SEVERITIES:
             return _FIXED_SEVERITIES[self.diagnosis]
         recent = self.recent

@@ -14,8 +14,8 @@ from warpproxy.diagnosis.units import duration, percent, rate
 _NEARLY_ALL = 0.75
 #: Transfers to many peers fill a link if one or another waits for this share of the time.
 _FILLING_SHARE = 0.8
-#: With more loss than this, a sender may fall short of the link's rate.
-_HINDERING_LOSS_RATIO = 0.03
+#: With more loss or more jitter than this, a sender may fall short of the link's rate.
+_HINDERING_LOSS_RATIO, _HINDERING_SCATTER_RTTS = 0.08, 40
 #: An RTT that rises by less has never met a full link.
 _LEAST_TRACE_US = 500.0
 _LEAST_SHARED_QUEUE_US = 2000.0
@@ -86,12 +86,15 @@ class Link:
 
     @property
     def is_in_doubt(self) -> bool:
-        """Data waits for it, but loss may be what holds the sender back."""
+        """Data waits for it, but loss or jitter may be what holds the sender back."""
         waiting = [each for each in self.paths if each.recent.backlogged_share > 0.5]
         # Jitter hides whether there is a queue.
         is_hidden = any(
             each.diagnosis is Diagnosis.JITTER
-            and each.recent.link_loss_ratio > _HINDERING_LOSS_RATIO
+            and (
+                each.recent.link_loss_ratio > _HINDERING_LOSS_RATIO
+                or each.recent.scatter_us > _HINDERING_SCATTER_RTTS * each.recent.lowest_rtt_us
+            )
             for each in waiting
         )
         is_hindered = any(
@@ -203,6 +206,9 @@ def find_trouble(ranked: Sequence[RankedPath]) -> Trouble:
             words = f"{slowest.status.peer} has a much slower link than the other peers."
             return Trouble(Scope.PEER, words, 1, slowest, is_straggler=True)
         in_use = [entry for entry in ranked if entry.is_busy_outside]
+        if any(entry.is_in_doubt for entry in in_use):
+            words = "No fault is proven, but some packets are lost: see `warpproxy explain`."
+            return Trouble(Scope.NONE, words)
         if in_use and all(entry.diagnosis is Diagnosis.UNKNOWN for entry in in_use):
             return Trouble(Scope.NONE, "There is not enough traffic to tell.")
         return Trouble(Scope.NONE, "No peer is in trouble.")

@@ -87,19 +87,16 @@ test-fleet:
 	.venv/bin/pytest -rap tests/fleet/check_failover.py tests/fleet/check_scale_out.py \
 		tests/fleet/check_remote_site.py $(ARGS)
 
-# The measured tables and plots of README.md and docs/. It measures what FIGURES lacks, which for every section
-# takes hours. ARGS names sections. The section `training` needs `uv pip install torch` first.
-FIGURES ?= results/figures
+# Measures what this build has not yet, in under 40 minutes, keeps the runs in FIGURES, and rewrites the tables and
+# plots. TRACES holds the recordings. ARGS names sections, or --dry-run. `training` needs PyTorch in .venv.
+FIGURES ?= docs/figures
 figures:
 	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) \
-		--optional busybox-static cpio iperf3 libgtp6 libosmoctrl0 libosmovty9 libsodium23 \
-		kcptun ngtcp2-client ngtcp2-server qemu-system-x86 wireguard-go wireguard-tools \
+		--optional libgtp6 libosmoctrl0 libosmovty9 libsodium23 ngtcp2-client ngtcp2-server wireguard-go wireguard-tools \
 		--unpack osmo-ggsn --unpack-whole haproxy nginx libnginx-mod-stream
-	scripts/awake .venv/bin/warpbench figures $(FIGURES) --measure $(ARGS)
-	set -- $(FIGURES)/training-sweep/*.json; [ ! -e "$$1" ] || \
-		.venv/bin/warpbench training report "$$@" --plot docs/images/training-sweep.svg >/dev/null
-	set -- $(FIGURES)/scorecard/*minimal*.json; [ ! -e "$$1" ] || \
-		.venv/bin/python -m scripts.plot_run "$$1" jitter-and-steps >docs/images/controller-run.svg
+	scripts/awake .venv/bin/warpbench figures $(FIGURES) --measure $(if $(TRACES),--traces $(TRACES)) $(ARGS)
+	[ ! -e $(FIGURES)/controller/runs.json.gz ] || .venv/bin/python -m scripts.plot_run \
+		$(FIGURES)/controller/runs.json.gz jitter-and-steps >docs/images/controller-run.svg
 
 # dist/: the sdist, manylinux wheels for each Python, and a .deb. uv fetches the Pythons.
 release:

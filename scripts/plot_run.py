@@ -2,7 +2,7 @@
 
 import re
 from html import escape
-from itertools import groupby
+from itertools import cycle, groupby
 from pathlib import Path
 
 import click
@@ -11,21 +11,14 @@ from warpbench.report.chart import Line, line_chart
 from warpbench.results import Results, Run
 
 _CHART_HEIGHT, _LEFT, _PLOT_WIDTH = 260, 46, 898
-_MODE_COLOURS = {
-    "startup": "#d55e00",
-    "drain": "#0072b2",
-    "cruise": "#cccccc",
-    "probe": "#009e73",
-    "ride": "#cc79a7",
-    "compete": "#e69f00",
-}
+_COLOURS = ("#d55e00", "#0072b2", "#cccccc", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _STYLE = """text { font: 13px sans-serif; fill: #222 } .value { text-anchor: end }
 .time { text-anchor: middle } .grid { stroke: #e4e4e4 } polyline { fill: none; stroke-width: 1.6 }
 .truth { stroke: #888 } .ours { stroke: #0072b2 }"""
 
 
 def _charts(run: Run) -> dict[str, list[Line]]:
-    queue = run.link.bottlenecks[0].series
+    queue = run.queue_series
     interval_s = queue[1].start_s - queue[0].start_s
     return {
         "Mbit/s: what the link carried in grey, and the estimated capacity in blue": [
@@ -41,19 +34,19 @@ def _charts(run: Run) -> dict[str, list[Line]]:
 
 def _modes(run: Run, duration_s: float, top: int) -> str:
     parts, began_s = [], 0.0
+    colours = dict(zip(dict.fromkeys(path.state for path in run.paths), cycle(_COLOURS)))
     for mode, samples in groupby(run.paths, key=lambda path: path.state):
         ended_s = min(max(path.time_s for path in samples), duration_s)
         left, width = (_PLOT_WIDTH * s / duration_s for s in (began_s, ended_s - began_s))
         parts.append(
             f'<rect x="{_LEFT + left:.1f}" y="{top}" width="{width:.1f}" height="18" '
-            f'fill="{_MODE_COLOURS.get(mode, "none")}"/>'
+            f'fill="{colours[mode]}"/>'
         )
         began_s = ended_s
-    seen = [mode for mode in _MODE_COLOURS if any(path.state == mode for path in run.paths)]
-    for place, mode in enumerate(seen):
+    for place, mode in enumerate(colours):
         left = _LEFT + 100 * place
         parts.append(
-            f'<rect x="{left}" y="{top + 28}" width="12" height="12" fill="{_MODE_COLOURS[mode]}"/>'
+            f'<rect x="{left}" y="{top + 28}" width="12" height="12" fill="{colours[mode]}"/>'
             f'<text x="{left + 17}" y="{top + 39}">{mode}</text>'
         )
     return "".join(parts)

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 _CHECKOUT = Path(__file__).parents[2]
-_MEASURED = ("warpproxy", "ext", "bench", ":!bench/warpbench/manual", ":!bench/warpbench/report")
+_MEASURED = ("warpproxy", "ext", "bench", ":!bench/warpbench/report")
 
 
 @cache

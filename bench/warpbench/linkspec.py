@@ -150,11 +150,15 @@ class LinkSpec(Table):
             for key, value in options.items()
         )
 
-    def with_traces(self, directory: Path) -> Self:
-        """The same link, the names of its recordings resolved in `directory`."""
+    def with_traces(self, directory: Path | None) -> Self:
+        """The same link, the names of its recordings resolved in `directory`, or made bare."""
         names = {"trace": self.trace, "delays": self.delays}
         return self.model_copy(
-            update={key: str(directory / name) for key, name in names.items() if name}
+            update={
+                key: str(directory / name) if directory else Path(name).name
+                for key, name in names.items()
+                if name
+            }
         )
 
     @property

@@ -12,7 +12,7 @@ import shutil
 import socket
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -144,6 +144,9 @@ class Namespace:
                 raise BenchError(f"the device {down[0]} did not come up in {timeout_s:g} s")
             time.sleep(0.02)
 
+    def wait_for_listener(self, port: int, what: str) -> None:
+        wait_for(lambda: self.run(f"ss -Hltu sport {port}"), what, 30)
+
     def sysctl(self, settings: Mapping[str, object]) -> None:
         with self.entered():
             for key, value in settings.items():
@@ -179,6 +182,14 @@ class Namespace:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def wait_for(condition: Callable[[], object], what: str, timeout_s: float = 60) -> None:
+    deadline_s = time.monotonic() + timeout_s
+    while not condition():
+        if time.monotonic() > deadline_s:
+            raise BenchError(f"{what} did not come up in {timeout_s:g} s")
+        time.sleep(0.02)
 
 
 def veth_command(name: str, peer_namespace: Namespace, peer_name: str) -> str:

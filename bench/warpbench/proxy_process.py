@@ -16,6 +16,7 @@ from typing import Any, Self
 
 from warpbench.errors import BenchError
 from warpbench.namespaces import Namespace, stop_process
+from warpbench.workloads import usage
 
 
 def installed_script(name: str) -> str:
@@ -83,16 +84,16 @@ class ProxyProcess:
             last_line = (self.log.strip().splitlines() or ["no output"])[-1]
             raise BenchError(f"warpproxy ended with status {status}: {last_line}")
 
+    def metric(self, name: str) -> float:
+        """The sum over its labels."""
+        found = re.findall(rf"^{name}(?:{{.*}})? (\S+)$", self.get("/metrics", 60)[1], re.MULTILINE)
+        return sum(map(float, found))
+
     def check_relayed(self, least_bytes: int) -> None:
         """A transparent proxy fails open, so a figure could otherwise be that of a direct flow."""
-        lines = self.get("/metrics", timeout_s=60)[1].splitlines()
-        relayed_bytes = sum(
-            float(line.split()[-1])
-            for line in lines
-            if line.startswith("warpproxy_relayed_bytes_total{")
-        )
-        if relayed_bytes < least_bytes:
-            counted = re.findall(r'handshakes_total{outcome="(\w+)"} ([1-9]\d*)', "\n".join(lines))
+        if self.metric("warpproxy_relayed_bytes_total") < least_bytes:
+            metrics = self.get("/metrics", 60)[1]
+            counted = re.findall(r'handshakes_total{outcome="(\w+)"} ([1-9]\d*)', metrics)
             outcomes = ", ".join(f"{count} {outcome}" for outcome, count in counted)
             raise BenchError(
                 f"the transfer went around a proxy that counted {outcomes or 'no connection'}, "
@@ -114,9 +115,7 @@ class ProxyProcess:
         raise BenchError(f"warpproxy was not ready after {timeout_s:g} s")
 
     def cpu_s(self) -> float:
-        """User and system time so far, of every thread."""
-        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        return usage.cpu_s(self.process.pid)
 
     def stop(self, grace_s: float = 10) -> int:
         """Sends SIGTERM and returns the exit status."""

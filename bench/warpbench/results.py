@@ -1,9 +1,11 @@
 """The results file: everything that a table or a report is drawn from."""
 
+import gzip
 import json
 import os
 import platform
 import tempfile
+import zlib
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version as package_version
@@ -17,20 +19,25 @@ from warpbench.commit import measured_commit
 from warpbench.contenders import CONTENDERS
 from warpbench.errors import BenchError, first_problem, unknown
 from warpbench.links.link import LinkReport, Record
+from warpbench.linkspec import QueueInterval
+from warpbench.migration import from_version_1
 from warpbench.scenario import Scenario
 from warpproxy.congestion.status import Verdict
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Figures(Record):
-    """A run in numbers. None marks what its scenario does not measure."""
+    """A run in numbers. None marks what was not measured. A workload may add its own."""
 
-    goodput_mbps: float
-    queue_p50_ms: float
-    queue_p95_ms: float
-    drop_pct: float
-    retransmit_pct: float
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, float] = Field(init=False)
+
+    goodput_mbps: float | None = None
+    queue_p50_ms: float | None = None
+    queue_p95_ms: float | None = None
+    drop_pct: float | None = None
+    retransmit_pct: float | None = None
     overhead_pct: float | None = None
     proxy_cpu_pct: float | None = None
     share: float | None = None
@@ -48,6 +55,9 @@ class Figures(Record):
     message_p99_ms: float | None = None
     recovery_s: float | None = None
     reads_jitter: float | None = None
+
+    def get(self, name: str) -> float | None:
+        return dict(self).get(name)
 
 
 class SenderSample(Record):
@@ -82,18 +92,34 @@ class Run(Record):
     scenario: str
     contender: str
     seed: int
-    algorithms: list[str]
-    problems: list[str]
     figures: Figures
-    counters: dict[str, int]
-    link: LinkReport
-    goodput_mbps: dict[str, list[float]]
+    algorithms: list[str] = Field(default_factory=list)
+    problems: list[str] = Field(default_factory=list)
+    counters: dict[str, int] = Field(default_factory=dict)
+    link: LinkReport | None = None
+    goodput_mbps: dict[str, list[float]] = Field(default_factory=dict)
     flows_mbps: list[float] = Field(default_factory=list)
-    sender: list[SenderSample]
-    paths: list[PathSample]
+    sender: list[SenderSample] = Field(default_factory=list)
+    paths: list[PathSample] = Field(default_factory=list)
+    steps_s: list[float] = Field(default_factory=list)
+    #: What every rank of a training job ended with: for ddp, the SHA-256 of the parameters.
+    digest: str | None = None
     proxy_log: str = ""
     #: Its own, since a file that was resumed may hold the runs of several.
     commit: str | None = None
+
+    @property
+    def key(self) -> tuple[str, str, int]:
+        return self.scenario, self.contender, self.seed
+
+    @property
+    def queue_series(self) -> list[QueueInterval]:
+        return self.link.bottlenecks[0].series if self.link else []
+
+    def drop_series(self) -> None:
+        self.goodput_mbps, self.sender, self.paths, self.proxy_log = {}, [], [], ""
+        for bottleneck in self.link.bottlenecks if self.link else ():
+            bottleneck.series = []
 
 
 class Machine(Record):
@@ -118,7 +144,7 @@ class Machine(Record):
 
 class Results(Record):
     version: int = FORMAT_VERSION
-    started: datetime
+    started: datetime | None = None
     command: list[str]
     machine: Machine
     link_kind: str
@@ -168,50 +194,59 @@ class Results(Record):
         for name, scenario in later.scenarios.items():
             if self.scenarios.setdefault(name, scenario) != scenario:
                 raise BenchError(f"these results define {name!r} differently: report them apart")
-        runs = {(run.scenario, run.contender, run.seed): run for run in self.runs + later.runs}
+        runs = {run.key: run for run in self.runs + later.runs}
         self.runs = list(runs.values())
         self.notes = list(dict.fromkeys(self.notes + later.notes))
         self.complete = self.complete and later.complete
 
     def save(self, path: Path) -> None:
-        write_whole(path, self.model_dump_json(by_alias=True, exclude_none=True))
+        content = self.model_dump_json(by_alias=True, exclude_none=True).encode()
+        write_whole(path, gzip.compress(content, mtime=0) if path.suffix == ".gz" else content)
 
     @classmethod
     def load(cls, path: Path) -> Self:
         try:
-            content = json.loads(path.read_bytes())
+            stored = path.read_bytes()
         except OSError as error:
             raise BenchError(f"cannot read {path}: {error.strerror}") from None
-        except (ValueError, RecursionError):
+        try:
+            content = json.loads(gzip.decompress(stored) if path.suffix == ".gz" else stored)
+        except (ValueError, RecursionError, OSError, EOFError, zlib.error):
             content = None
         if not isinstance(content, dict) or "version" not in content:
             raise BenchError(f"{path} is not a results file: `warpbench run` writes one")
-        if content["version"] != FORMAT_VERSION:
+        if content["version"] not in (1, FORMAT_VERSION):
             raise BenchError(
                 f"{path} has version {content['version']!r}: this warpbench reads {FORMAT_VERSION}"
             )
         try:
-            return cls.model_validate(content)
+            return cls.model_validate(
+                from_version_1(content) if content["version"] == 1 else content
+            )
         except ValidationError as error:
             raise BenchError(f"{path} is damaged: {first_problem(error)}") from None
+        except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
+            raise BenchError(f"{path} is damaged: {type(error).__name__} {error}") from None
 
 
 def median_figure(runs: Iterable[Run], figure: str) -> float | None:
     """None unless every run has the figure: a seed that failed to produce it must not vanish."""
-    values = [getattr(run.figures, figure) for run in runs]
-    return float(median(values)) if values and None not in values else None
+    values = [run.figures.get(figure) for run in runs]
+    known = [value for value in values if value is not None]
+    return float(median(known)) if known and len(known) == len(values) else None
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, content: str | bytes) -> None:
     """Leaves the old file or the new one, never a part."""
+    data = content.encode() if isinstance(content, str) else content
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and not path.is_file():  # /dev/null and pipes must stay what they are
-            path.write_text(text, "utf-8")
+            path.write_bytes(data)
             return
         try:
-            partial.write_text(text, "utf-8")
+            partial.write_bytes(data)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
-"""Scenario files: each TOML table is a link, the traffic on it and the targets to meet."""
+"""Scenario files: each TOML table names a topology, a link, a workload, contenders and targets."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, ValidationError, model_validator
 
+from warpbench.contenders import CONTENDERS
 from warpbench.errors import BenchError, first_problem, unknown
 from warpbench.linkspec import MTU_BYTES, LinkSpec, Table, refuse_broken
 
@@ -25,14 +27,49 @@ _BOTTLENECK_KEYS = ("rate", "buf", "police", "codel")
 
 Stock = Literal["cubic", "bbr"]
 Statistic = Literal["mean", "p50", "p95", "p99"]
+Host = Literal["near_host", "near", "far", "far_host"]
+Mode = Literal["forward", "gateway", "sidecar", "pair", "wireguard", "esp", "gtp"]
+
+FLOWS = ("bulk", "transfers", "warm-transfers", "requests")
+TRAINING = ("allreduce", "ddp")
+COSTS = ("throughput", "round-trips", "connections", "connect-time", "idle", "start", "datagrams")
+#: The workloads that each topology can carry.
+TOPOLOGIES = {
+    "site": FLOWS,
+    "sites": (*FLOWS, *COSTS, "quic", "voice", "hosts", "staleness", "crowd", "soak"),
+    "fleet": ("bulk",),
+    "cluster": TRAINING,
+    "hub": ("calls",),
+}
+# Keys, and the topologies or workloads on which they have an effect.
+_KEYS_OF = {
+    "senders peers light_peers peer_rtts separate both_ends against near far_sysctl": ("site",),
+    "second_delay_line second_link far_link stock_buffers mtu": ("site",),
+    "download rival": ("site", "sites"),
+    "flows up offered churn download rival": FLOWS,
+    "proxies client server tunnel wire": ("sites",),
+    "gateways": ("fleet",),
+    "ranks steps step_mb master_delay_s": TRAINING,
+    "connections": ("throughput", "idle", "crowd", "calls"),
+    "per_s": ("connect-time", "soak"),
+    "host_flows host_offered": ("hosts",),
+    "quic_algorithm": ("quic",),
+}
+#: A figure, or its ratio to or difference from a contender's: "gbps / haproxy".
+BOUNDED = re.compile(r"(\w+)(?: ([/-]) (\S+))?")
 
 
 class Scenario(Table):
     """docs/warpbench.md describes each key."""
 
+    topology: str = "site"
     link: LinkSpec = LinkSpec()
-    duration_s: float = Field(default=20, ge=0.5, le=3600)
-    workload: Literal["bulk", "transfers", "warm-transfers", "requests"] = "bulk"
+    workload: str = "bulk"
+    contenders: tuple[str, ...] = ()
+    duration_s: float = Field(default=20, ge=0.05, le=7 * 86400)
+    proxy_args: tuple[str, ...] = ()
+    config: str = ""
+
     transfer_kb: float = Field(default=_DEFAULT_TRANSFER_KB, ge=0.1, le=1_000_000)
     up: int = Field(default=0, ge=0, le=1_000_000_000)
     down: int = Field(default=1, ge=1, le=100_000)
@@ -60,6 +97,27 @@ class Scenario(Table):
     stock_buffers: bool = False
     mtu: int = Field(default=MTU_BYTES, ge=1280, le=9000)
 
+    proxies: dict[Host, Mode] = Field(default={"near": "gateway"})
+    client: Host = "near_host"
+    server: Host = "far_host"
+    tunnel: Literal["", "vxlan", "ipsec", "wireguard", "esp", "gtp"] = ""
+    wire: bool = False
+    gateways: int = Field(default=3, ge=1, le=16)
+    ranks: int = Field(default=2, ge=2, le=16)
+    steps: int = Field(default=5, ge=1, le=1_000_000)
+    step_mb: float = Field(default=4, ge=0.001, le=1000)
+    master_delay_s: float = Field(default=0, ge=0, le=120)
+    connections: int = Field(default=1, ge=1, le=60_000)
+    per_s: float = Field(default=0, ge=0, le=100_000)
+    host_flows: tuple[Annotated[int, Field(ge=1, le=256)], Annotated[int, Field(ge=0, le=256)]] = (
+        1,
+        1,
+    )
+    host_offered: NonNegativeFloat = 0
+    quic_algorithm: Literal["cubic", "reno", "bbr"] = "cubic"
+
+    at_least: dict[str, float] = Field(default_factory=dict)
+    at_most: dict[str, float] = Field(default_factory=dict)
     goodput: NonNegativeFloat | None = None
     of_bbr: NonNegativeFloat | None = None
     of_cubic: NonNegativeFloat | None = None
@@ -90,6 +148,38 @@ class Scenario(Table):
         if "duration_s" in table:
             raise ValueError("seconds and duration_s are the same: keep one")
         return {"duration_s" if key == "seconds" else key: table[key] for key in table}
+
+    @model_validator(mode="after")
+    def _refuse_parts_that_do_not_fit(self) -> Self:
+        if self.topology not in TOPOLOGIES:
+            raise ValueError(unknown("topology", self.topology, TOPOLOGIES))
+        if self.workload not in (workloads := TOPOLOGIES[self.topology]):
+            raise ValueError(unknown(f"workload for {self.topology}", self.workload, workloads))
+        given = self.model_dump(exclude_defaults=True)
+        for keys, users in _KEYS_OF.items():
+            for key in sorted(given.keys() & keys.split()):
+                if self.topology not in users and self.workload not in users:
+                    raise ValueError(f"{key} needs the topology or workload {' or '.join(users)}")
+        bounds = [BOUNDED.fullmatch(key) for key in (*self.at_least, *self.at_most)]
+        for name in (*self.contenders, *(found[3] for found in bounds if found and found[3])):
+            if name not in CONTENDERS:
+                raise ValueError(unknown("contender", name, CONTENDERS))
+        rules = {
+            'a bound is on "FIGURE", "FIGURE / CONTENDER" or "FIGURE - CONTENDER"': None in bounds,
+            "duration_s must lie between 0.5 and 3600": (
+                self.workload in FLOWS and not 0.5 <= self.duration_s <= 3600
+            ),
+            f"wire goes with the workloads {', '.join(COSTS)}": (
+                self.wire != (self.workload in COSTS)
+            ),
+            "wire and hub have no link": "link" in given and (self.wire or self.topology == "hub"),
+            "a hub takes at most 250 connections": self.topology == "hub"
+            and self.connections > 250,
+            "soak needs per_s": self.workload == "soak" and not self.per_s,
+            "proxies names no host": not self.proxies,
+        }
+        refuse_broken(rules)
+        return self
 
     @model_validator(mode="after")
     def _refuse_what_cannot_be_played(self) -> Self:
@@ -129,7 +219,7 @@ class Scenario(Table):
                 or self.workload == "requests"
             ),
             "up and offered exclude each other": self.up and self.offered,
-            "pause_ms needs up": self.pause_ms and not self.up,
+            "pause_ms needs up": self.pause_ms and not self.up and self.workload not in TRAINING,
             "down and both_ends need up or offered": (
                 (self.down > 1 or self.both_ends) and not self.sends_messages
             ),
@@ -169,7 +259,7 @@ class Scenario(Table):
             'a target for transfers needs workload = "transfers" or "warm-transfers"': (
                 any(transfer_targets) and not self.times_transfers
             ),
-            "of_best needs up or offered": self.of_best and not self.sends_messages,
+            "of_best needs up or offered": self.of_best and not self.times_messages,
             "no_progress_s needs bulk flows": self.no_progress_s
             and (self.times_transfers or self.sends_messages),
             "drop_of_bbr and drop_of_cubic exclude each other": (
@@ -202,6 +292,11 @@ class Scenario(Table):
         return bool(self.up or self.offered)
 
     @property
+    def times_messages(self) -> bool:
+        """A training step counts as one."""
+        return self.sends_messages or self.workload in TRAINING
+
+    @property
     def transfer_bytes(self) -> int:
         return round(self.transfer_kb * 1000)
 
@@ -210,13 +305,13 @@ class Scenario(Table):
         return min(WARMUP_S, self.duration_s / 2)
 
     def __str__(self) -> str:
-        traffic = self.model_dump(
-            include={"peers", "senders", "flows", "churn", "up", "pause_ms", "offered"},
-            exclude_defaults=True,
-        )
-        return " ".join([str(self.link), *(f"{key}={value:g}" for key, value in traffic.items())])
+        shown = {"peers", "senders", "flows", "churn", "up", "pause_ms", "offered", "connections"}
+        shown |= {"workload", "ranks", "steps", "step_mb"}
+        traffic = self.model_dump(include=shown, exclude_defaults=True)
+        words = (f"{key}={value}".removesuffix(".0") for key, value in traffic.items())
+        return " ".join(["wire" if self.wire else str(self.link), *words])
 
-    def changed(self, changes: Mapping[str, str]) -> Self:
+    def changed(self, changes: Mapping[str, object]) -> Self:
         """With other values for some of its own keys, or its link's."""
         table = self.model_dump(by_alias=True)
         link = table["link"]
@@ -230,8 +325,8 @@ class Scenario(Table):
         except ValidationError as error:
             raise BenchError(first_problem(error)) from None
 
-    def with_traces(self, directory: Path) -> Self:
-        """The same scenario, its links' trace names resolved in `directory`."""
+    def with_traces(self, directory: Path | None) -> Self:
+        """The same scenario, its links' trace names resolved in `directory`, or made bare."""
         links = {"link": self.link, "second_link": self.second_link, "near": self.near}
         return self.model_copy(
             update={key: link.with_traces(directory) for key, link in links.items() if link}
@@ -278,6 +373,10 @@ def parse_scenarios(text: str, origin: str) -> dict[str, Scenario]:
     for name, table in tables.items():
         if not isinstance(table, dict):
             raise BenchError(f"{origin}: {name!r} must stand in a table such as [my-link]")
+        if (model := table.pop("like", None)) is not None:
+            if not isinstance(model, str) or model not in scenarios:
+                raise BenchError(f"{origin}: {name!r} must be like a scenario that stands above it")
+            tables[name] = table = tables[model] | table
         try:
             scenarios[name] = Scenario.model_validate(table)
         except ValidationError as error:

@@ -20,7 +20,7 @@ LinkKind = Literal["emulator", "netem"]
 CLIENT_ADDRESS, CLIENT_ADDRESS_V6 = "10.200.0.2", "fd00:200::2"
 SITE_ADDRESS, SITE_ADDRESS_V6 = "10.200.0.1", "fd00:200::1"
 SERVER_ADDRESS, SERVER_ADDRESS_V6 = "10.201.0.2", "fd00:201::2"
-_SITE_WAN_ADDRESS, _SITE_WAN_ADDRESS_V6 = "10.201.0.1", "fd00:201::1"
+SITE_WAN_ADDRESS, _SITE_WAN_ADDRESS_V6 = "10.201.0.1", "fd00:201::1"
 _MORE_PEERS = IPv4Network("10.203.0.0/16")
 _NEAR_SEED_OFFSET = 1 << 32  # so that the two links draw different losses
 _BUFFER_BYTES = 32 << 20
@@ -93,7 +93,7 @@ class Testbed:
                 self.site.sysctl({"net.ipv6.conf.all.forwarding": 1})
             way = -1 if data_to_client else 1
             ends = [
-                self._end(self.site, "wan0", _SITE_WAN_ADDRESS, _SITE_WAN_ADDRESS_V6),
+                self._end(self.site, "wan0", SITE_WAN_ADDRESS, _SITE_WAN_ADDRESS_V6),
                 self._end(self.server, "wan0", SERVER_ADDRESS, SERVER_ADDRESS_V6),
             ][::way]
             self.link: Link = self._resources.enter_context(
@@ -108,7 +108,7 @@ class Testbed:
                 self.link.before = self._resources.enter_context(link)
 
             self.client = self.add_client(join_by_near_link if near else _join_by_veth)
-            self._route(self.server, _SITE_WAN_ADDRESS, _SITE_WAN_ADDRESS_V6)
+            self._route(self.server, SITE_WAN_ADDRESS, _SITE_WAN_ADDRESS_V6)
             self.server.ip(f"route add local {_MORE_PEERS} dev lo")
             self.site.ip(f"route add {_MORE_PEERS} via {SERVER_ADDRESS}")
         except BaseException:

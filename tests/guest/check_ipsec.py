@@ -8,7 +8,7 @@ import errno
 import pytest
 
 from support.capture import CLIENT, SERVER, SITE_WAN, Network, converse, outcomes
-from warpbench.topologies.router_tunnels import TunnelEnd, ipsec
+from warpbench.topologies.tunnels import TunnelEnd, ipsec
 
 LAN = {4: "10.1.0.0/24", 6: "fd00:1::/64"}
 BEHIND = {4: "10.9.0.2", 6: "fd00:9::2"}

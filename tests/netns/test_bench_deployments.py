@@ -1,31 +1,29 @@
-"""`warpbench deployments` measures through its proxies. What it measures is not judged here."""
-
-import json
+"""The topology `sites` measures through its proxies. What it measures is not judged here."""
 
 import pytest
 
-from support import require_programs, require_root, run_script
-from warpbench.deployments import trial
-from warpbench.deployments.cases import Case
-from warpbench.errors import BenchError
-from warpbench.linkspec import LinkSpec
+from support import require_root, run_script
+from warpbench.contenders import CONTENDERS
+from warpbench.results import Results
+from warpbench.runner import run_trial
+from warpbench.scenario import load_scenarios
+from warpbench.trial import Trial
 
 pytestmark = pytest.mark.slow
 
 
 def test_a_run_is_saved(tmp_path):
     require_root()
-    require_programs("iperf3")
     output = tmp_path / "results.json"
-    done = run_script(
-        "warpbench", "deployments", "both-ends-download", "--seed=1", "-d4", "-o", output
-    )
+    arguments = ["both-ends-download", "--seed=1", "-d0.5", "-o", output]
+    done = run_script("warpbench", "deployments", *arguments)
     assert done.returncode == 0, done.stderr
-    assert json.loads(output.read_text())["runs"]["both-ends-download"]["1"]["goodput_mbps"] > 0
+    runs = Results.load(output).runs_of("both-ends-download")
+    assert [run.figures.goodput_mbps > 0 for (run,) in runs.values()] == [True, True]
 
 
 def test_a_transfer_that_went_direct_is_refused():
-    require_programs("iperf3")
-    case = Case("", proxies={"near": ("--gateway", "lan0", "--bypass", ":5201")}, tunnel="vxlan")
-    with pytest.raises(BenchError, match="went around a proxy"):
-        trial.run(case, LinkSpec.parse({"rate": 10, "rtt": 2}), 1, 1, "auto")
+    changes = {"proxy_args": ["--bypass", ":5201"], "seconds": 0.5}
+    scenario = load_scenarios("deployments")["vxlan"].changed(changes)
+    (problem,) = run_trial(Trial("", scenario, CONTENDERS["auto"], 1)).problems
+    assert "went around a proxy" in problem

@@ -13,9 +13,10 @@ from support import wait_until
 from warpbench.contenders import CONTENDERS
 from warpbench.links import devices
 from warpbench.linkspec import LinkSpec
+from warpbench.runner import run_trial
 from warpbench.scenario import Scenario
 from warpbench.testbed import SERVER_ADDRESS, SERVER_ADDRESS_V6, Testbed
-from warpbench.trial import Trial, run_trial
+from warpbench.trial import Trial
 from warpbench.workloads.plan import plan_of
 from warpbench.workloads.traffic import Pattern, Route, Traffic
 

@@ -12,9 +12,9 @@ from support import require_programs, require_root, run_script, wait_until
 from warpbench.contenders import CONTENDERS
 from warpbench.linkspec import LinkSpec
 from warpbench.proxy_process import installed_script
-from warpbench.scenario import Scenario, parse_scenarios
-from warpbench.trial import Trial, run_trial
-from warpbench.workloads import crowd as control_cost
+from warpbench.runner import run_trial
+from warpbench.scenario import Scenario, load_scenarios, parse_scenarios
+from warpbench.trial import Trial
 
 WORKLOADS = """
 [fair]
@@ -122,9 +122,10 @@ def test_a_resumed_bench_runs_only_what_is_missing(tmp_path):
 @pytest.mark.slow
 def test_the_controllers_cost_is_measured_on_every_peer():
     require_root()
-    cost = control_cost.measure(20, duration_s=1, warm_up_s=0.5)
-    assert cost.modelled_paths == 20
-    assert min(cost.cpu_pct, cost.goodput_mbps) > 0
+    scenario = load_scenarios("costs")["control"].changed({"connections": 20, "seconds": 0.7})
+    cost = run_trial(Trial("", scenario, CONTENDERS["warp"], 1)).figures
+    assert cost.modelled_pct == 100
+    assert min(cost.control_cpu_pct, cost.goodput_mbps) > 0
 
 
 @pytest.mark.slow
@@ -200,6 +201,8 @@ def test_without_privileges_the_demo_runs_and_says_what_it_lacks(tmp_path):
         ("run -r clean -o /proc/results.json", "cannot write"),
         ("run --set link=rtt,rtt=3", "link"),
         ("report /proc/version --timeline nan", "number of seconds"),
+        ("run --set topology=ring", "unknown topology"),
+        ("simulate groups", "the simulator has no topology sites"),
         ("report /proc/version", "not a results file"),
     ],
 )

@@ -2,10 +2,13 @@
 
 import json
 import math
+from xml.etree import ElementTree
 
 import pytest
+from click.testing import CliRunner
 
 from warpbench.cli.fidelity import Pair, errors_table
+from warpbench.cli.report import command as report_command
 from warpbench.contenders import CONTENDERS
 from warpbench.errors import BenchError
 from warpbench.links import Bottleneck, Lag, LinkReport
@@ -13,10 +16,11 @@ from warpbench.linkspec import LinkSpec, QueueInterval
 from warpbench.report import summary, verdicts
 from warpbench.report.markdown import comparison_table, render_markdown
 from warpbench.report.page import render_page
-from warpbench.report.targets import check_targets
+from warpbench.report.plot import render_plot
+from warpbench.report.targets import check_targets, of_better_baseline
 from warpbench.results import Figures, PathSample, Results, Run, SenderSample
 from warpbench.runner import shuffled
-from warpbench.scenario import Scenario
+from warpbench.scenario import Scenario, load_scenarios
 from warpbench.stats import jain_index
 from warpbench.trial import Trial
 from warpbench.workloads.figures import no_progress_s, recovery_s
@@ -141,13 +145,13 @@ def test_markdown_sets_the_contenders_side_by_side():
     runs = run(goodput=80, drop_pct=2), run(seed=2, goodput=90), run("bbr", queue_p95_ms=30)
     lines = render_markdown(comparison_table(results(*runs, goodput=86))).splitlines()
     assert lines[-1] == (
-        "| row | missed: goodput 85 \\< 86 | 85.0 | 80.0-90.0 | 0.0 | 1.00 | 90.0 | 30.0 | 0.00 |"
+        "| row | Mbit/s | 90, 30, 0.00 | 85 (80-90), 0, 1.00 | missed: goodput 85 \\< 86 |"
     )
     assert len({line.count("|") for line in lines[2:]}) == 1
 
 
 def test_the_simulators_error_has_a_sign_and_a_size():
-    pairs = [Pair(run(goodput=100), run(goodput=mbps).figures) for mbps in (90, 98, 105)]
+    pairs = [Pair(run(goodput=100), run(goodput=mbps)) for mbps in (90, 98, 105)]
     [(cells, _)] = errors_table(pairs).rows
     assert cells[:5] == ["proxy, warp", "3", "-2.0", "5.0", "10.0"]
 
@@ -221,7 +225,7 @@ def test_results_come_back_as_saved_and_later_runs_replace_earlier(tmp_path):
     ("damage", "cause"),
     [
         (lambda text: text[:-9], "not a results file"),
-        (lambda text: json.dumps(json.loads(text) | {"version": 2}), "version 2"),
+        (lambda text: json.dumps(json.loads(text) | {"version": 3}), "version 3"),
         (lambda text: json.dumps(json.loads(text) | {"scenarios": {}}), "damaged"),
         (lambda text: text.replace('"rtt_ms":40.0', '"rtt_ms":NaN'), "damaged"),
         (lambda text: text.replace('"bottlenecks":[', '"bottlenecks":[],"x":['), "damaged"),
@@ -252,3 +256,45 @@ def test_messages_are_held_against_the_quicker_direct_sender_by_each_statistic()
     }
     checks = [str(check) for check in check_targets(scenario, runs)]
     assert checks == ["of_best.mean 0.9 <= 1", "of_best.p99 1.5 > 1"]
+
+
+def test_a_round_trip_is_held_against_the_better_peer():
+    times_us = {"warp": 60, "haproxy": 70, "nginx": 50}
+    runs = {name: [run(name, round_trip_p50_us=us)] for name, us in times_us.items()}
+    checks = check_targets(load_scenarios("relay")["round-trip"], runs)
+    assert [(check.value, check.met) for check in checks[:2]] == [(6 / 7, True), (1.2, False)]
+    assert str(checks[2]) == "round_trip_p99_us / haproxy unmeasured > 1"
+
+
+def test_a_bound_may_be_on_a_difference():
+    runs = run(age_ms=150), run("cubic", age_ms=40)
+    assert checked(*runs, at_most={"age_ms - cubic": 100}) == ["age_ms - cubic 110 > 100"]
+
+
+def test_a_step_is_held_against_the_quicker_direct_sender():
+    runs = [
+        run(name, message_mean_ms=ms) for name, ms in {"warp": 2, "cubic": 12, "bbr": 8}.items()
+    ]
+    runs[0].figures.machine_cpu_pct = 99
+    found = results(*runs, topology="cluster", workload="allreduce")
+    assert of_better_baseline(found, "row") == 4
+    assert ["99% busy" in caveat for caveat in summary.caveats(found)] == [True]
+
+
+def test_different_parameters_fail_the_report(tmp_path):
+    for contender in ("bbr", "warp"):
+        ended = run(contender).model_copy(update={"digest": contender})
+        results(ended, topology="cluster", workload="ddp").save(tmp_path / contender)
+    files = [str(path) for path in tmp_path.iterdir()]
+    assert CliRunner().invoke(report_command, files[:1]).exit_code == 0
+    with pytest.raises(BenchError, match="different parameters"):
+        CliRunner().invoke(report_command, files, catch_exceptions=False)
+
+
+def test_the_plot_marks_doubtful_points_and_needs_a_baseline():
+    plot = render_plot(results(run("bbr", goodput=45), run(late_pct=2)))
+    baseline, ours, *_ = ElementTree.fromstring(plot).findall(".//{*}circle")
+    assert float(ours.get("cx")) > float(baseline.get("cx"))
+    assert [circle.get("fill") == "#fff" for circle in (baseline, ours)] == [False, True]
+    with pytest.raises(BenchError, match="direct CUBIC or BBR"):
+        render_plot(results(run()))

@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from warpbench import runner
 from warpbench._link import Direction
 from warpbench.errors import BenchError
 from warpbench.links.random_links import random_scenarios
 from warpbench.linkspec import LinkSpec, read_trace
-from warpbench.scenario import Scenario, bundled_names, load_scenarios, parse_scenarios
+from warpbench.scenario import TOPOLOGIES, Scenario, bundled_names, load_scenarios, parse_scenarios
 
 LINK_KEYS = list(LinkSpec().model_dump(by_alias=True))
 
@@ -67,6 +68,13 @@ def test_a_file_saved_on_windows_works(tmp_path):
         ("[a]\npeer_rtts = [1, 2]", "more RTTs"),
         ("[a]\npeers = 2\nfar_link = { rtt = 5 }", "takes only rate"),
         ("[a]\nmtu = 9000\nlink = { police = 5 }", "one packet of this mtu"),
+        ("[a]\nworkload = 'quic'", "unknown workload for site"),
+        ("[a]\nranks = 4", "ranks needs the topology or workload allreduce"),
+        ("[a]\ntopology = 'sites'\nworkload = 'idle'", "wire goes with"),
+        ("[a]\nat_most = { 'x / bb' = 1 }", "did you mean bbr?"),
+        ("[a]\nat_most = { 'x * bbr' = 1 }", "a bound is on"),
+        ("[a]\nlike = 'b'\n[b]", "stands above it"),
+        ("[a]\nfar_sysctl = ['kernel.panic=1']", "far_sysctl"),
         ("[a]\nrecovery_s = 2", "outage"),
         ("[a]\nsenders = 16\nflows = 128", "at most 512"),
     ],
@@ -124,3 +132,13 @@ def test_random_links_are_log_uniform_and_repeatable():
     }
     assert all(30 < sum(key in link.options() for link in links) < 90 for key in features)
     assert random_scenarios(1, seed=2)["random-2-1"].link != links[0]
+
+
+def test_a_scenario_takes_the_keys_of_the_one_that_it_is_like():
+    text = "[a]\nflows = 2\npeers = 3\n[b]\nlike = 'a'\npeers = 4\n[c]\nlike = 'b'\nmtu = 1400"
+    assert parse_scenarios(text, "file")["c"] == Scenario(flows=2, peers=4, mtu=1400)
+
+
+def test_the_runner_has_every_topology_and_workload():
+    assert runner.TOPOLOGIES.keys() == TOPOLOGIES.keys()
+    assert runner.WORKLOADS.keys() == {name for names in TOPOLOGIES.values() for name in names}

@@ -1,36 +1,23 @@
-"""The command line. Each command is the object `command` in the module that COMMANDS names."""
+"""The command line."""
 
 import signal
 
 import click
 
-from warpproxy.cli.program import LazyGroup, run_program
-
-COMMANDS = {
-    "demo": "warpbench.cli.demo",
-    "run": "warpbench.cli.run",
-    "report": "warpbench.cli.report",
-    "figures": "warpbench.cli.figures",
-    "simulate": "warpbench.cli.simulate",
-    "fidelity": "warpbench.cli.fidelity",
-    "control-cost": "warpbench.workloads.crowd",
-    "groups": "warpbench.workloads.hosts",
-    "relay": "warpbench.relaybench.cli",
-    "soak": "warpbench.workloads.soak",
-    "training": "warpbench.cli.training",
-    "deployments": "warpbench.deployments.cli",
-    "scale-out": "warpbench.fleet.scale_out",
-    "sizing": "warpbench.fleet.sizing",
-    "packet-cost": "warpbench.workloads.datagrams",
-    "hub": "warpbench.workloads.hub",
-    "packets": "warpbench.packets.cli",
-}
+from warpbench.cli import demo, fidelity, figures, report, run, shortcuts, simulate, training
+from warpproxy.cli.program import run_program
 
 
-@click.group(cls=LazyGroup, modules=COMMANDS)
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="warpproxy")
 def warpbench() -> None:
     """Measure warpproxy beside stock TCP on degraded links."""
+
+
+for module in demo, run, simulate, report, figures, fidelity, training:
+    warpbench.add_command(module.command)
+for shortcut in shortcuts.COMMANDS:
+    warpbench.add_command(shortcut)
 
 
 def main() -> None:

@@ -5,13 +5,15 @@ from pathlib import Path
 
 import click
 
-from warpbench.cli.measure import default_output, link_option, measure
+from warpbench.cli import options
+from warpbench.cli.measure import default_output, measure
 from warpbench.contenders import CONTENDERS, JUDGED
 from warpbench.errors import BenchError
 from warpbench.namespaces import Namespace, is_real_root, isolate_process
 from warpbench.proxy_process import ProxyProcess
 from warpbench.report.page import render_page
 from warpbench.report.summary import headlines
+from warpbench.report.terminal import print_results
 from warpbench.results import Results, write_whole
 from warpbench.runner import shuffled
 from warpbench.scenario import Scenario, load_scenarios
@@ -31,22 +33,9 @@ _SEED = 1
 
 
 @click.command("demo")
-@click.option(
-    "-d",
-    "--duration",
-    "duration_s",
-    type=click.FloatRange(0.5, 3600),
-    default=7.0,
-    metavar="SECONDS",
-    help="Of each of the eleven runs. Default: 7.",
-)
-@link_option
-@click.option(
-    "-o",
-    "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="The results file. The HTML report goes beside it. Default: results/demo-TIME.json.",
-)
+@options.number("-d --duration duration_s", 0.5, 3600, 7, "Seconds of each of the eleven runs.")
+@options.link_kind
+@options.output
 def command(duration_s: float, link_kind: LinkKind, output: Path | None) -> None:
     """Compare a gateway with CUBIC and BBR, and then stop it in the middle of a transfer."""
     output = output or default_output("demo")
@@ -76,9 +65,10 @@ def command(duration_s: float, link_kind: LinkKind, output: Path | None) -> None
     for name, scenario in scenarios.items():
         click.echo(f"{name}: {scenario}", err=True)
     measure(trials, results, output)
+    print_results(results)
     page = output.with_suffix(".html")
     write_whole(page, render_page(results))
-    click.echo(f"Report:  {page}\n")
+    click.echo(f"\nResults: {output}\nReport:  {page}\n")
     for headline in headlines(results):
         click.echo(headline)
     if any(run.problems for run in results.runs):

@@ -7,36 +7,34 @@ from typing import NamedTuple
 
 import click
 
-from warpbench.cli.report import markdown_option, show_tables
+from warpbench.cli import options
 from warpbench.errors import BenchError
-from warpbench.report.saved import output_option, save_tables
-from warpbench.report.summary import Summary, contender_label, is_doubtful
-from warpbench.results import Figures, Results, Run
-from warpbench.sim.trial import Algorithm, simulate
+from warpbench.report.summary import Summary, cell, contender_label, is_doubtful
+from warpbench.report.terminal import show_tables
+from warpbench.results import Results, Run
+from warpbench.sim.runs import simulated_run
+from warpbench.sim.trial import Algorithm
 from warpbench.stats import quantile
 
+_FIGURES = {"goodput_mbps": "Mbit/s", "queue_p95_ms": "queue p95 ms", "drop_pct": "drops %"}
 _MODELLED: dict[str, Algorithm] = {"warp": "warp", "cubic": "cubic", "bbr": "bbr"}
 
 
 class Pair(NamedTuple):
     run: Run
-    simulated: Figures
+    simulated: Run
 
     @property
     def errors(self) -> tuple[float, float, float]:
         """Simulated less measured: goodput in percent, queue p95 in ms, drops in points."""
-        measured, simulated = self.run.figures, self.simulated
-        return (
-            100 * (simulated.goodput_mbps / measured.goodput_mbps - 1),
-            simulated.queue_p95_ms - measured.queue_p95_ms,
-            simulated.drop_pct - measured.drop_pct,
-        )
+        rates, queues, drops = ([run.figures.get(key) or 0 for run in self] for key in _FIGURES)
+        return 100 * (rates[1] / rates[0] - 1), queues[1] - queues[0], drops[1] - drops[0]
 
 
 @click.command("fidelity")
 @click.argument("files", nargs=-1, required=True, type=click.Path(path_type=Path))
-@markdown_option
-@output_option
+@options.markdown
+@options.output
 def command(files: tuple[Path, ...], markdown: bool, output: Path | None) -> None:
     """Play the runs of `warpbench run` again in the simulator, and give its error.
 
@@ -48,26 +46,25 @@ def command(files: tuple[Path, ...], markdown: bool, output: Path | None) -> Non
     if not (pairs := list(simulated_again(results))):
         raise BenchError(f"no run can be simulated: that takes {', '.join(_MODELLED)} and data")
     show_tables([runs_table(pairs), errors_table(pairs)], markdown=markdown)
-    save_tables(output, [errors_table(pairs)])
+    if output:
+        results.runs, results.link_kind = [pair.simulated for pair in pairs], "simulator"
+        results.save(output)
 
 
 def simulated_again(results: Results) -> Iterator[Pair]:
     for name, scenario in results.scenarios.items():
-        for contender, runs in results.runs_of(name).items():
+        for contender, runs in results.runs_of(name).items() if scenario.topology == "site" else ():
             if contender in _MODELLED and not (scenario.download and contender == "warp"):
                 for run in (run for run in runs if not run.problems):
-                    yield Pair(run, simulate(scenario, _MODELLED[contender], run.seed).figures)
+                    yield Pair(run, simulated_run(name, scenario, _MODELLED[contender], run.seed))
 
 
 def runs_table(pairs: Sequence[Pair]) -> Summary:
-    figures = {"goodput_mbps": "Mbit/s", "queue_p95_ms": "queue p95 ms", "drop_pct": "drops %"}
-    headings = [text for heading in figures.values() for text in (heading, "simulated")]
+    headings = [text for heading in _FIGURES.values() for text in (heading, "simulated")]
     table = Summary("Each run", ["scenario", "contender", "seed", *headings], text_columns=2)
     for run, simulated in pairs:
         cells = [run.scenario, contender_label(run) + " !" * is_doubtful(run), str(run.seed)]
-        cells += [
-            f"{getattr(side, key):.1f}" for key in figures for side in (run.figures, simulated)
-        ]
+        cells += [cell([side], key) for key in _FIGURES for side in (run, simulated)]
         table.rows.append((cells, "plain"))
     return table
 

@@ -9,6 +9,8 @@ class Contender:
     label: str
     client_algorithm: str = "cubic"
     proxy_congestion: str | None = None
+    #: Another project's, from Debian's package of the contender's name.
+    program: str | None = None
 
 
 CONTENDERS = {
@@ -20,10 +22,16 @@ CONTENDERS = {
         Contender("proxy-bbr", "proxy, BBR", proxy_congestion="bbr"),
         Contender("auto", "proxy, auto", proxy_congestion="auto"),
         Contender("warp", "proxy, warp", proxy_congestion="warp"),
-        Contender("kcptun", "kcptun"),
+        Contender("forward", "forward, warp", proxy_congestion="warp"),
+        Contender("kcptun", "kcptun", program="kcptun-client"),
+        Contender("haproxy", "HAProxy", program="haproxy"),
+        Contender("nginx", "nginx", program="nginx"),
     )
 }
 DEFAULT_CONTENDERS = ("cubic", "bbr", "proxy-cubic", "proxy-bbr", "warp")
 # Targets are set for this one. The others are its baselines.
 JUDGED = "warp"
 OURS = (JUDGED, "auto")
+DIRECT = ("cubic", "bbr")
+#: The contender for each value of the proxy's --congestion.
+BY_CONGESTION = {"warp": JUDGED, "auto": "auto", "bbr": "proxy-bbr", "cubic": "proxy-cubic"}

@@ -2,11 +2,8 @@
 
 import math
 import subprocess
-import time
 
-from warpbench.errors import BenchError
 from warpbench.linkspec import LinkSpec
-from warpbench.namespaces import find_program
 from warpbench.scenario import Scenario
 from warpbench.testbed import SERVER_ADDRESS, SITE_ADDRESS, Testbed
 
@@ -17,18 +14,17 @@ _LEAST_WINDOW_PACKETS = 32
 # Its manual's quick start, but in the default mode: fast3 resends so much that less arrives.
 _FLAGS = f"--mode fast --nocomp --quiet --sockbuf {_BUFFER_BYTES} --smuxbuf {_BUFFER_BYTES}"
 _WINDOW_GAIN = 1.5  # raised step by step, as the manual says, until more only adds drops
-_START_S = 10
-
-
-def check_installed() -> None:
-    if not find_program("kcptun-client"):
-        raise BenchError("the contender kcptun is missing: install Debian's package kcptun")
 
 
 def carries(scenario: Scenario) -> bool:
     """A tunnel leads to one port."""
     alone = scenario.flow_count == 1 and not scenario.light_peers
-    return alone and not scenario.download and scenario.workload in ("bulk", "transfers")
+    return (
+        alone
+        and scenario.topology == "site"
+        and not scenario.download
+        and scenario.workload in ("bulk", "transfers")
+    )
 
 
 def window_packets(link: LinkSpec, mtu_bytes: int) -> int:
@@ -47,10 +43,6 @@ def start(testbed: Testbed, scenario: Scenario, port: int) -> None:
         (testbed.server, f"kcptun-server -l :{_PORT} -t {SERVER_ADDRESS}:{port}", _PORT),
         (testbed.site, f"kcptun-client -l {SITE_ADDRESS}:{port} -r {SERVER_ADDRESS}:{_PORT}", port),
     )
-    deadline_s = time.monotonic() + _START_S
     for host, command, listens_on in ends:
-        process = host.spawn(f"{command} {flags}", stderr=subprocess.DEVNULL)
-        while not host.run(f"ss -Hltu sport {listens_on}"):
-            if process.poll() is not None or time.monotonic() > deadline_s:
-                raise BenchError(f"{command} did not start")
-            time.sleep(0.02)
+        host.spawn(f"{command} {flags}", stderr=subprocess.DEVNULL)
+        host.wait_for_listener(listens_on, command)

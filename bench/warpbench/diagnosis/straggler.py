@@ -14,7 +14,6 @@ from warpbench.contenders import CONTENDERS
 from warpbench.linkspec import LinkSpec
 from warpbench.proxy_process import ProxyProcess, installed_script
 from warpbench.topologies.cluster import Cluster, Host
-from warpbench.training.results import Workload
 from warpbench.workloads.ranks import Ranks
 from warpbench.workloads.traffic import Route, Traffic
 
@@ -42,7 +41,7 @@ def faulty_job(fault: str, seed: int, seconds: float) -> Iterator[Cluster]:
     """Yields once an all-reduce has run for that long with the fault. It goes on meanwhile."""
     uplinks = [LinkSpec.parse(_GOOD_LINK)] * RANKS
     uplinks[BAD_RANK] = LinkSpec.parse(_GOOD_LINK | _BAD_LINKS.get(fault, {}))
-    workload = Workload(job="allreduce", ranks=RANKS, size_bytes=16_000_000, steps=10**9)
+    job = ["allreduce", "--bytes=16000000", f"--steps={10**9}"]
     with ExitStack() as stack:
         cluster = stack.enter_context(
             Cluster(uplinks, CONTENDERS["auto"], seed, behind_link=BAD_RANK)
@@ -50,7 +49,7 @@ def faulty_job(fault: str, seed: int, seconds: float) -> Iterator[Cluster]:
         bad = cluster.hosts[BAD_RANK]
         if fault == "slow-receiver":
             make_slow_receiver(bad)
-        ranks = stack.enter_context(Ranks(cluster, workload.arguments()))
+        ranks = stack.enter_context(Ranks(cluster, job))
         ranks.wait(lambda: ranks.reports(0))
         if fault == "congestion":
             # A neighbour's downloads, over the same link.

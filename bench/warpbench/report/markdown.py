@@ -1,61 +1,53 @@
 """Tables for the docs, in Markdown."""
 
-from warpbench.contenders import JUDGED
-from warpbench.report.summary import COLUMNS, Summary, is_doubtful
-from warpbench.report.targets import check_targets
+from collections.abc import Sequence
+
+from warpbench.contenders import CONTENDERS, JUDGED
+from warpbench.report.summary import Summary, cell, heading, is_doubtful, number
+from warpbench.report.targets import check_targets, main_figure
 from warpbench.results import Results, Run, median_figure
 from warpproxy.cli.program import printable
 
-_COSTS = ("queue_p95_ms", "drop_pct")
-# Contender: its name in a heading, and its figures after the goodput.
-_CONTENDERS = {
-    JUDGED: ("warp", _COSTS),
-    "auto": ("auto", _COSTS),
-    "bbr": ("BBR", _COSTS),
-    "cubic": ("CUBIC", _COSTS),
-    "proxy-bbr": ("proxied BBR", ()),
-    "proxy-cubic": ("proxied CUBIC", ()),
-    "kcptun": ("kcptun", (*_COSTS, "overhead_pct")),
-}
+LEGEND = "Each cell: the median (the seeds' range), and then the queue's p95 in ms and drops in %."
 
 
-def comparison_table(results: Results) -> Summary:
+def comparison_table(results: Results, title: str = LEGEND) -> Summary:
     """A row for each scenario, with the contenders side by side."""
-    present = [name for name in _CONTENDERS if any(run.contender == name for run in results.runs)]
-    has_range = len({run.seed for run in results.runs if run.contender == JUDGED}) > 1
-    headings = ["scenario", "targets"]
-    for contender in present:
-        label, figures = _CONTENDERS[contender]
-        headings += [f"{label} Mbit/s", *(["range"] if has_range and contender == JUDGED else [])]
-        headings += [COLUMNS[figure][0] for figure in figures]
-    table = Summary("Medians of the seeds", headings, text_columns=2)
-    for name in results.scenarios:
-        runs = results.runs_of(name)
-        cells = [name, targets_cell(results, name)]
-        for contender in present:
-            group = runs.get(contender, [])
-            cells.append(_cell(group, "goodput_mbps") + " !" * any(map(is_doubtful, group)))
-            if has_range and contender == JUDGED:
-                rates = [run.figures.goodput_mbps for run in group]
-                cells.append(f"{min(rates):.1f}-{max(rates):.1f}" if rates else "")
-            cells += [_cell(group, figure) for figure in _CONTENDERS[contender][1]]
-        table.rows.append((cells, "plain"))
+    present = [name for name in CONTENDERS if any(run.contender == name for run in results.runs)]
+    headings = ["scenario", "figure", *(CONTENDERS[name].label for name in present), "targets"]
+    table = Summary(title, headings, text_columns=len(headings))
+    for name, scenario in results.scenarios.items():
+        if runs := results.runs_of(name):
+            figure, _ = main_figure(scenario)
+            cells = [_outcome(runs.get(contender, []), figure) for contender in present]
+            table.rows.append(([name, heading(figure), *cells, _targets(results, name)], "plain"))
     return table
 
 
-def _cell(runs: list[Run], figure: str) -> str:
-    value = median_figure(runs, figure)
-    return "" if value is None else format(value, COLUMNS[figure][1])
+def with_range(runs: Sequence[Run], figure: str) -> str:
+    if (middle := median_figure(runs, figure)) is None:
+        return "failed" if any(run.problems for run in runs) else ""
+    values = [run.figures.get(figure) or 0 for run in runs]
+    spread = f" ({number(min(values))}-{number(max(values))})" if len(runs) > 1 else ""
+    return f"{number(middle)}{spread}"
 
 
-def targets_cell(results: Results, name: str) -> str:
-    """A target whose figure has no column is spelled out even when it is met."""
-    checks = check_targets(results.scenarios[name], results.runs_of(name))
+def _outcome(runs: Sequence[Run], figure: str) -> str:
+    parts = [with_range(runs, figure), number(median_figure(runs, "queue_p95_ms"))]
+    return ", ".join(filter(None, [*parts, cell(runs, "drop_pct")])) + "!" * any(
+        map(is_doubtful, runs)
+    )
+
+
+def _targets(results: Results, name: str) -> str:
+    """A share has no column, so it is spelled out even when it is met."""
+    runs = results.runs_of(name)
+    checks = check_targets(results.scenarios[name], runs)
     if missed := [check for check in checks if not check.met]:
         word = "open" if all(check.lacking for check in missed) else "missed"
         return f"{word}: {', '.join(map(str, missed))}"
-    unseen = ", ".join(str(check) for check in checks if check.key not in ("goodput", *_COSTS))
-    return f"met: {unseen}" if unseen else "met" if checks else ""
+    share = cell(runs.get(JUDGED, ()), "share")
+    return f"met: share {share}" if checks and share else "met" if checks else ""
 
 
 def render_markdown(table: Summary) -> str:

@@ -22,8 +22,8 @@ def render_page(results: Results) -> str:
     machine = results.machine
     about = (
         f"warpproxy {machine.warpproxy}, Linux {machine.kernel} on {machine.architecture}, "
-        f"{machine.cpus} CPUs, {results.link_kind} link, {results.started:%Y-%m-%d %H:%M} UTC"
-    )
+        f"{machine.cpus} CPUs, {results.link_kind} link"
+    ) + (f", {results.started:%Y-%m-%d %H:%M} UTC" if results.started else "")
     body = [
         "<h1>warpbench</h1>",
         f'<p class="about">{escape(about)}</p>',
@@ -45,7 +45,8 @@ def _section(results: Results, name: str) -> str:
     scenario = results.scenarios[name]
     groups = results.runs_of(name).values()
     runs = [
-        sorted(group, key=lambda r: r.figures.goodput_mbps)[len(group) // 2] for group in groups
+        sorted(group, key=lambda r: r.figures.goodput_mbps or 0)[len(group) // 2]
+        for group in groups
     ]
     charts: dict[str, Callable[[Run], Points]] = {
         "Throughput at the receiver over 0.5 s, Mbit/s": _throughput,
@@ -55,6 +56,7 @@ def _section(results: Results, name: str) -> str:
     lines = {
         title: [line for run in runs for line in _lines(run, points_of(run))]
         for title, points_of in charts.items()
+        if any(map(points_of, runs))
     }
     about = f"{scenario}."
     if scenario.rival:
@@ -63,7 +65,7 @@ def _section(results: Results, name: str) -> str:
         about += " The table has medians. The charts show each contender's median run."
     return (
         f'<section><h2>{escape(name)}</h2><p class="about">{escape(about)}</p>'
-        + _table(summary.figures_table(results, [name]), first_column=1)
+        + "".join(_table(each, 1) for each in summary.figures_tables(results, [name]) if each.rows)
         + legend([line for chart in lines.values() for line in chart])
         + "".join(line_chart(title, chart, scenario.duration_s) for title, chart in lines.items())
         + "</section>"
@@ -80,7 +82,7 @@ def _throughput(run: Run) -> Points:
 
 
 def _queue(run: Run) -> Points:
-    series = run.link.bottlenecks[0].series
+    series = run.queue_series
     return [(at.start_s + INTERVAL_S, at.queue_mean_ms) for at in series if at.arrived > at.dropped]
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean, median
+from statistics import fmean, geometric_mean, median
 from typing import Literal
 
 from warpbench.contenders import CONTENDERS, JUDGED, OURS
@@ -11,8 +11,8 @@ from warpbench.links.link import INTERVAL_S
 from warpbench.links.random_links import is_drawn
 from warpbench.report import verdicts
 from warpbench.report.targets import check_targets, median_ratio, of_better_baseline
-from warpbench.results import Results, Run, median_figure
-from warpbench.scenario import Scenario
+from warpbench.results import Figures, Results, Run, median_figure
+from warpbench.scenario import FLOWS, TRAINING, Scenario
 
 Tone = Literal["plain", "strong", "good", "bad"]
 
@@ -40,6 +40,7 @@ COLUMNS = {
     "reads_jitter": ("reads jitter", ".2f"),
 }
 _WORST_LISTED = 5
+_CPU_BOUND_PCT = 85
 
 
 @dataclass
@@ -52,28 +53,58 @@ class Summary:
     rows: list[tuple[list[str], Tone]] = field(default_factory=list)
 
 
-def figures_table(results: Results, names: Sequence[str]) -> Summary:
-    runs = [run for run in results.runs if run.scenario in names]
-    columns = [key for key in COLUMNS if any(getattr(r.figures, key) is not None for r in runs)]
+def heading(figure: str) -> str:
+    return COLUMNS[figure][0] if figure in COLUMNS else figure
+
+
+def number(value: float | None, figure: str = "") -> str:
+    if value is None:
+        return ""
+    return format(
+        value, COLUMNS[figure][1] if figure in COLUMNS else ",.0f" if abs(value) >= 100 else ".3g"
+    )
+
+
+def cell(runs: Sequence[Run], figure: str) -> str:
+    return number(median_figure(runs, figure), figure)
+
+
+def figures_tables(results: Results, names: Sequence[str]) -> list[Summary]:
+    """The figures that workloads share, by contender, and then the others, by figure."""
+    shared = [name for name in names if results.scenarios[name].workload in (*FLOWS, *TRAINING)]
+    runs = [run for run in results.runs if run.scenario in shared]
+    columns = [key for key in COLUMNS if any(run.figures.get(key) is not None for run in runs)]
     if not any(run.contender == "kcptun" for run in runs):
         columns = [key for key in columns if key != "overhead_pct"]  # resent % tells it for TCP
-    seeds = len({run.seed for run in runs})
-    table = Summary(
-        f"Medians of {seeds} seeds" if seeds > 1 else "Figures",
-        ["scenario", "contender", *(COLUMNS[key][0] for key in columns)],
-        text_columns=2,
-    )
-    table.headings += ["worst Mbit/s"] if seeds > 1 else []
-    for name in names:
+    seeds = len({run.seed for run in results.runs if run.scenario in names})
+    title = f"Medians of {seeds} seeds" if seeds > 1 else "Figures"
+    has_worst = seeds > 1 and "goodput_mbps" in columns
+    headings = ["scenario", "contender", *map(heading, columns), *["worst Mbit/s"] * has_worst]
+    table = Summary(title, headings, text_columns=2)
+    for name in shared:
         for index, (contender, group) in enumerate(results.runs_of(name).items()):
             flag = " !" if any(map(is_doubtful, group)) else ""
             cells = ["" if index else name, contender_label(group[0]) + flag]
-            for key in columns:
-                value = median_figure(group, key)
-                cells.append("" if value is None else format(value, COLUMNS[key][1]))
-            if seeds > 1:
-                cells.append(f"{min(run.figures.goodput_mbps for run in group):.1f}")
+            cells += [cell(group, key) for key in columns]
+            cells += [f"{min(run.figures.goodput_mbps or 0 for run in group):.1f}"] * has_worst
             table.rows.append((cells, "strong" if contender in OURS else "plain"))
+    return [table, _other_figures(results, names, shared, title)]
+
+
+def _other_figures(
+    results: Results, names: Sequence[str], shared: Sequence[str], title: str
+) -> Summary:
+    rows = []
+    for name in names:
+        figures = (pair for run in results.runs if run.scenario == name for pair in run.figures)
+        keys = dict.fromkeys(key for key, value in figures if value is not None)
+        unlisted = Figures.model_fields if name in shared else ()
+        rows += [(name, key, results.runs_of(name)) for key in keys if key not in unlisted]
+    present = [name for name in CONTENDERS if any(name in runs for *_, runs in rows)]
+    table = Summary(title, ["scenario", "figure", *(CONTENDERS[n].label for n in present)], 2)
+    for name, key, runs in rows:
+        cells = [cell(runs.get(contender, ()), key) for contender in present]
+        table.rows.append(([name, key, *cells], "plain"))
     return table
 
 
@@ -84,7 +115,22 @@ def contender_label(run: Run) -> str:
 
 
 def is_doubtful(run: Run) -> bool:
-    return bool(run.problems) or run.link.fell_behind
+    return bool(run.problems) or bool(run.link and run.link.fell_behind)
+
+
+def has_failed(results: Results) -> bool:
+    return any(run.problems for run in results.runs) or any(disagreements(results))
+
+
+def disagreements(results: Results) -> Iterator[str]:
+    """The same training must end with the same parameters, whatever the link and the contender."""
+    digests: dict[str, set[str]] = {}
+    for run in results.runs:
+        if (row := results.scenarios[run.scenario]).workload == "ddp" and run.digest:
+            job = f"ddp, {row.step_mb:g} MB, {row.ranks} ranks, {row.steps} steps"
+            digests.setdefault(job, set()).add(run.digest)
+    for job in (job for job, found in digests.items() if len(found) > 1):
+        yield f"{job}: the runs ended with different parameters"
 
 
 def headlines(results: Results) -> Iterator[str]:
@@ -102,7 +148,7 @@ def headlines(results: Results) -> Iterator[str]:
 
 def _outcome(runs: Sequence[Run]) -> str:
     keys = ("goodput_mbps", "queue_p95_ms", "drop_pct")
-    goodput, queue, drops = (median_figure(runs, key) for key in keys)
+    goodput, queue, drops = (median_figure(runs, key) or 0 for key in keys)
     return f"{goodput:.1f} Mbit/s with {queue:.1f} ms of queue (p95) and {drops:.1f}% dropped"
 
 
@@ -136,10 +182,18 @@ def meets_every_target(results: Results) -> bool:
     return set(tones) == {"good"} and results.complete and not any(map(is_doubtful, results.runs))
 
 
+def mean_of_bbr(results: Results, figure: str) -> float | None:
+    """The geometric mean over the scenarios of warp's figure as a multiple of direct BBR's."""
+    groups = map(results.runs_of, results.scenarios)
+    ratios = [median_ratio(runs.get(JUDGED, ()), runs.get("bbr", ()), figure) for runs in groups]
+    known = [ratio for ratio in ratios if ratio and ratio < math.inf]
+    return geometric_mean(known) if known else None
+
+
 def worst_table(results: Results) -> Summary:
     """The worst twentieth, and at least five. Empty unless there are more scenarios than that."""
     table = Summary("", ["scenario", "link", "ratio"], 2)
-    ratios = {name: of_better_baseline(results.runs_of(name)) for name in results.scenarios}
+    ratios = {name: of_better_baseline(results, name) for name in results.scenarios}
     ranked = sorted((ratio, name) for name, ratio in ratios.items() if ratio is not None)
     if len(ranked) <= _WORST_LISTED:
         return table
@@ -194,7 +248,7 @@ def _observed(results: Results) -> dict[str, list[list[verdicts.Observation]]]:
     for run in results.runs:
         scenario = results.scenarios[run.scenario]
         if run.contender == JUDGED and not (
-            scenario.second_link or scenario.separate or scenario.download
+            scenario.second_link or scenario.separate or scenario.download or not run.paths
         ):
             shared = (
                 scenario.rival
@@ -212,7 +266,7 @@ def _observations(run: Run, scenario: Scenario) -> list[verdicts.Observation]:
         for path in run.paths
         if path.proxy == 0
     ]
-    return verdicts.observe(scenario.link, run.link.bottlenecks[0].series, readings, INTERVAL_S)
+    return verdicts.observe(scenario.link, run.queue_series, readings, INTERVAL_S)
 
 
 def timeline_table(run: Run, step_s: float) -> Summary:
@@ -226,7 +280,7 @@ def timeline_table(run: Run, step_s: float) -> Summary:
         end_s = (first + step + 0.5) * INTERVAL_S
         sender = next((s for s in reversed(run.sender) if s.time_s < end_s), None)
         path = next((p for p in reversed(run.paths) if p.time_s < end_s and not p.proxy), None)
-        queue = run.link.bottlenecks[0].series[first : first + step]
+        queue = run.queue_series[first : first + step]
         spans = [series[first : first + step] for series in run.goodput_mbps.values()]
         numbers = [sum(span) / max(len(span), 1) for span in spans]
         numbers += [
@@ -250,13 +304,16 @@ def timeline_table(run: Run, step_s: float) -> Summary:
 def caveats(results: Results) -> Iterator[str]:
     """All that a reader must know before trusting the figures."""
     yield from results.notes
+    yield from (f"! {disagreement}" for disagreement in disagreements(results))
     if not results.complete:
         yield "The bench was cut short: these are the runs that it finished."
     for run in results.runs:
         which = f"! {run.scenario}, {contender_label(run)}, seed {run.seed}"
         for problem in run.problems:
             yield f"{which}: {problem}"
-        if (lag := run.link.lag) and lag.fell_behind:
+        if (busy_pct := run.figures.get("machine_cpu_pct") or 0) > _CPU_BOUND_PCT:
+            yield f"{which}: the machine was {busy_pct:.0f}% busy, and may have set the pace"
+        if run.link and (lag := run.link.lag) and lag.fell_behind:
             yield (
                 f"{which}: the emulator fell behind ({lag.late_pct:.1f}% of packets late, by up to "
                 f"{lag.max_late_ms:.1f} ms; {lag.lost_packets} lost)"

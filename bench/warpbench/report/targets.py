@@ -1,14 +1,15 @@
 """Holds a scenario's runs against its targets."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
-from warpbench.contenders import JUDGED
-from warpbench.results import Run, median_figure
-from warpbench.scenario import Scenario
+from warpbench.contenders import DIRECT, JUDGED
+from warpbench.results import Results, Run, median_figure
+from warpbench.scenario import BOUNDED, FLOWS, Scenario
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class _Kind:
     figure: str
     is_ceiling: bool = False
     baseline: str | None = None
+    is_difference: bool = False
 
 
 _DOWNLOADS_OWN = "the algorithm that `download` names"
@@ -58,7 +60,7 @@ class Check:
     def __str__(self) -> str:
         if self.lacking:
             return f"{self.key} needs {self.lacking}"
-        value = "none" if self.value is None else f"{self.value:.3g}"
+        value = "unmeasured" if self.value is None else f"{self.value:.3g}"
         if self.value is not None and float(value) in (self.least, self.most):
             value = f"{self.value:.6g}"  # a near miss must not read as a tie
         if self.excuse:
@@ -75,6 +77,10 @@ def _targets(scenario: Scenario) -> Iterator[tuple[str, _Kind, Any]]:
         if (target := getattr(scenario, key)) is not None:
             is_own = kind.baseline == _DOWNLOADS_OWN
             yield key, replace(kind, baseline=scenario.download) if is_own else kind, target
+    for is_ceiling, bounds in enumerate((scenario.at_least, scenario.at_most)):
+        for found in filter(None, map(BOUNDED.fullmatch, bounds)):
+            kind = _Kind(found[1], bool(is_ceiling), found[3], found[2] == "-")
+            yield found[0], kind, bounds[found[0]]
 
 
 def _drop_allowance(scenario: Scenario) -> tuple[str, float] | None:
@@ -102,7 +108,8 @@ def check_targets(scenario: Scenario, runs: Mapping[str, Sequence[Run]]) -> list
         if kind.baseline is None:
             value = median_figure(runs[JUDGED], kind.figure)
         elif kind.baseline in runs:
-            value = median_ratio(runs[JUDGED], runs[kind.baseline], kind.figure)
+            compare = operator.sub if kind.is_difference else _ratio
+            value = median_ratio(runs[JUDGED], runs[kind.baseline], kind.figure, compare)
         else:
             checks.append(Check(key, None, lacking=kind.baseline))
             continue
@@ -157,22 +164,43 @@ def _check_progress(scenario: Scenario, runs: Mapping[str, Sequence[Run]]) -> It
         yield Check(key, check.value, excuse=f"as CUBIC's {theirs_s:.3g}")
 
 
-def median_ratio(runs: Sequence[Run], baseline: Sequence[Run], figure: str) -> float | None:
-    theirs_by_seed = {run.seed: getattr(run.figures, figure) for run in baseline}
+def _ratio(ours: float, theirs: float) -> float:
+    return ours / theirs if theirs else math.inf if ours else 1.0
+
+
+def median_ratio(
+    runs: Sequence[Run],
+    baseline: Sequence[Run],
+    figure: str,
+    compare: Callable[[float, float], float] = _ratio,
+) -> float | None:
+    theirs_by_seed = {run.seed: run.figures.get(figure) for run in baseline}
     ratios = []
     for run in runs:
         if run.seed not in theirs_by_seed:
             continue
-        ours, theirs = getattr(run.figures, figure), theirs_by_seed[run.seed]
+        ours, theirs = run.figures.get(figure), theirs_by_seed[run.seed]
         if ours is None or theirs is None:
             return None
-        ratios.append(ours / theirs if theirs else math.inf if ours else 1.0)
+        ratios.append(compare(ours, theirs))
     return median(ratios) if ratios else None
 
 
-def of_better_baseline(runs: Mapping[str, Sequence[Run]]) -> float | None:
-    """The judged goodput as a multiple of the better of direct CUBIC and direct BBR."""
-    if not {JUDGED, "cubic", "bbr"} <= runs.keys():
+def main_figure(scenario: Scenario) -> tuple[str, bool]:
+    """The figure that says how well a contender did, and whether more of it is better."""
+    if scenario.times_messages and not (scenario.of_bbr or scenario.of_cubic):
+        return f"message_{next(iter(scenario.of_best), 'mean')}_ms", False
+    if scenario.times_transfers:
+        return "transfer_ms", False
+    kinds = () if scenario.workload in FLOWS else (kind for _, kind, _ in _targets(scenario))
+    return next(((kind.figure, not kind.is_ceiling) for kind in kinds), ("goodput_mbps", True))
+
+
+def of_better_baseline(results: Results, name: str) -> float | None:
+    """The judged speed as a multiple of the better of direct CUBIC's and direct BBR's."""
+    runs, (figure, more_is_better) = results.runs_of(name), main_figure(results.scenarios[name])
+    if not {JUDGED, *DIRECT} <= runs.keys():
         return None
-    ratios = [median_ratio(runs[JUDGED], runs[name], "goodput_mbps") for name in ("cubic", "bbr")]
+    pairs = ((runs[JUDGED], runs[direct])[:: 1 if more_is_better else -1] for direct in DIRECT)
+    ratios = (median_ratio(first, second, figure) for first, second in pairs)
     return min((ratio for ratio in ratios if ratio is not None), default=None)

@@ -1,11 +1,15 @@
 """Reports on a terminal."""
 
+from collections.abc import Iterable
+
+import click
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from warpbench.report import summary
+from warpbench.report.markdown import comparison_table, render_markdown
 from warpbench.results import Results
 from warpproxy.cli.program import printable
 
@@ -36,11 +40,21 @@ def print_table(console: Console, content: summary.Summary) -> None:
     console.print(table)
 
 
-def print_results(console: Console, results: Results) -> None:
-    print_table(console, summary.figures_table(results, list(results.scenarios)))
-    print_table(console, summary.worst_table(results))
-    print_table(console, summary.targets_table(results))
-    if caveats := list(summary.caveats(results)):
-        console.print()
-    for caveat in caveats:
-        console.print(printable(caveat), style="yellow")
+def show_tables(tables: Iterable[summary.Summary], *, markdown: bool = False) -> None:
+    for table in tables:
+        if not markdown:
+            print_table(new_console(), table)
+        elif table.rows:
+            click.echo(render_markdown(table))
+
+
+def print_results(results: Results, *, markdown: bool = False) -> None:
+    """With `markdown` the notes go to stderr."""
+    flows, others = summary.figures_tables(results, list(results.scenarios))
+    worst, targets = summary.worst_table(results), summary.targets_table(results)
+    tables = (
+        [comparison_table(results), others, worst] if markdown else [flows, others, worst, targets]
+    )
+    show_tables(tables, markdown=markdown)
+    if caveats := "\n".join(map(printable, summary.caveats(results))):
+        new_console(stderr=markdown).print(f"\n{caveats}", style="yellow", soft_wrap=True)

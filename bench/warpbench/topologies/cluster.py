@@ -1,4 +1,4 @@
-"""The ranks' network: hosts around a switch, each behind an uplink of its own.
+"""The topology `cluster`: hosts around a switch, each behind an uplink of its own.
 
     host -- router ==uplink==> switch -- router -- host
 
@@ -6,7 +6,7 @@ A packet crosses its sender's uplink alone, so each direction between two hosts 
 bottleneck and one delay line, as the link's description says.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Self
@@ -17,6 +17,7 @@ from warpbench.linkspec import LinkSpec
 from warpbench.namespaces import Namespace, connect
 from warpbench.proxy_process import ProxyProcess
 from warpbench.testbed import tune
+from warpbench.topologies.network import Network
 
 DEVICE = "eth0"
 _NETWORK = "10.210.0.0/16"
@@ -40,7 +41,12 @@ class Cluster:
         seed: int,
         *,
         behind_link: int | None = None,
+        proxy_arguments: Sequence[str] = (),
+        proxy_environment: Mapping[str, str] | None = None,
     ) -> None:
+        congestion = f"--congestion={contender.proxy_congestion}"
+        self._arguments = ["--sidecar", "--drain-timeout=0", *(proxy_arguments or [congestion])]
+        self._environment = proxy_environment
         self._resources = ExitStack()
         self.hosts: list[Host] = []
         self.links: list[EmulatedLink] = []
@@ -89,14 +95,8 @@ class Cluster:
             host.namespace.ip(f"{route} congctl {contender.client_algorithm}")
             return
         host.namespace.ip(route)
-        arguments = [
-            "--sidecar",
-            "--congestion",
-            contender.proxy_congestion,
-            "--drain-timeout",
-            "0",
-        ]
-        self.sidecars.append(self._resources.enter_context(ProxyProcess(host.namespace, arguments)))
+        sidecar = ProxyProcess(host.namespace, self._arguments, self._environment)
+        self.sidecars.append(self._resources.enter_context(sidecar))
 
     def close(self) -> None:
         self._resources.close()
@@ -106,3 +106,18 @@ class Cluster:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class RankHosts(Network):
+    """A scenario's cluster, in which every uplink is the scenario's link."""
+
+    def build(self) -> None:
+        cluster = Cluster(
+            [self.scenario.link] * self.scenario.ranks,
+            self.trial.contender,
+            self.trial.seed,
+            proxy_arguments=self.proxy_arguments,
+            proxy_environment=self.proxy_environment,
+        )
+        self.cluster = self.resources.enter_context(cluster)
+        self.links, self.proxies = cluster.links, cluster.sidecars

@@ -1,4 +1,4 @@
-"""A site whose routers spread connections with `warpproxy ecmp`, as docs/scaling.md sets it up."""
+"""The topology `fleet`: gateways behind `warpproxy ecmp`, which share one uplink."""
 
 import json
 import secrets
@@ -8,27 +8,29 @@ import time
 from collections.abc import Iterable, Sequence
 
 from warpbench.errors import BenchError
+from warpbench.links import EmulatedLink
 from warpbench.namespaces import stop_process
 from warpbench.proxy_process import ProxyProcess, installed_script
 from warpbench.topologies.fleet import CLIENTS, LAN, SERVERS, VERSIONS, WAN, Site, gateway_host
+from warpbench.topologies.network import Network
 
 ADMIN_PORT = 9470
 
 
-def start_gateway(site: Site, index: int, *arguments: str) -> ProxyProcess:
+def start_gateway(site: Site, index: int, *arguments: str, **environment: str) -> ProxyProcess:
     """A proxy whose /readyz the routers can reach. It ends with the site."""
     mode = ["--gateway", "lan0", "--drain-timeout", "0", "--admin", f"0.0.0.0:{ADMIN_PORT}"]
     admin = {"WARPPROXY_ADMIN_TOKEN": secrets.token_hex(16), "WARPPROXY_ADMIN_PUBLIC_METRICS": "1"}
-    proxy = ProxyProcess(site.gateways[index], [*mode, *arguments], admin, admin=False)
+    proxy = ProxyProcess(
+        site.gateways[index], [*mode, *arguments], admin | environment, admin=False
+    )
     proxy.admin_port = ADMIN_PORT
     return site.enter_context(proxy)
 
 
 def captured_flows(proxy: ProxyProcess) -> int:
     """Those that it carries now."""
-    lines = proxy.get("/metrics", timeout_s=60)[1].splitlines()
-    (count,) = (line.split()[1] for line in lines if line.startswith("warpproxy_flows "))
-    return int(float(count))
+    return int(proxy.metric("warpproxy_flows"))
 
 
 class Routers:
@@ -80,3 +82,32 @@ class Routers:
                     if time.monotonic() > deadline_s:
                         raise BenchError(f"the routes did not follow: {self.log[-300:]}")
                     time.sleep(0.1)
+
+
+class Fleet(Network):
+    def build(self) -> None:
+        scenario, indexes = self.scenario, range(self.scenario.gateways)
+        site = self.resources.enter_context(Site(scenario.gateways))
+        self.client, self.server, self.sender = site.client, site.server, site.gateways[0]
+        ends = SERVERS.end(site.outer, "eth0", 1), SERVERS.end(site.server, "eth0", 2)
+        link = EmulatedLink(scenario.link, self.trial.seed, *ends, warmup_s=scenario.warmup_s)
+        self.links = [site.enter_context(link)]
+        site.route_far_end()
+        arguments, environment = self.proxy_arguments, self.proxy_environment
+        self.proxies = [start_gateway(site, index, *arguments, **environment) for index in indexes]
+        routers = Routers(site)
+        routers.start(indexes)
+        routers.wait_for(indexes)
+
+    def address(self, peer: int = 0) -> str:
+        return SERVERS.address(2)
+
+    def check_carried(self, least_bytes: int) -> None:
+        if (captured := sum(map(captured_flows, self.proxies))) != self.scenario.flows:
+            raise BenchError(f"only {captured} of {self.scenario.flows} flows were captured")
+
+    def figures(self) -> dict[str, float]:
+        return {
+            f"flows_of_gateway_{number}": proxy.metric("warpproxy_flows_opened_total")
+            for number, proxy in enumerate(self.proxies, 1)
+        }

@@ -1,15 +1,12 @@
-"""Tunnels from NEAR_INNER to FAR_INNER, by programs that are not ours."""
+"""Tunnels by programs that are not ours: between two routers, or two hosts' inner addresses."""
 
 import secrets
 import subprocess
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from warpbench.errors import BenchError
-from warpbench.namespaces import Namespace
-from warpbench.topologies import router_tunnels as tunnels
+from warpbench.namespaces import Namespace, wait_for
 
 NEAR_INNER, FAR_INNER = "10.210.0.2", "10.210.0.1"
 _WIREGUARD_PORT = 51820
@@ -24,12 +21,42 @@ class Ends:
     directory: Path
 
 
-def wait_for(condition: Callable[[], object], what: str, timeout_s: float = 60) -> None:
-    deadline_s = time.monotonic() + timeout_s
-    while not condition():
-        if time.monotonic() > deadline_s:
-            raise BenchError(f"{what} did not come up in {timeout_s:g} s")
-        time.sleep(0.05)
+@dataclass(frozen=True)
+class TunnelEnd:
+    router: Namespace
+    address: str
+    lan: str
+
+
+def vxlan(one: TunnelEnd, other: TunnelEnd) -> None:
+    for local, remote, here, there in ((one, other, 1, 2), (other, one, 2, 1)):
+        local.router.ip(
+            f"link add vx0 mtu 1450 type vxlan id 7 dstport 4789 "
+            f"local {local.address} remote {remote.address}",
+            f"address add 10.209.0.{here}/24 dev vx0",
+            "link set vx0 up",
+            f"route replace {remote.lan} via 10.209.0.{there}",
+        )
+
+
+def ipsec(one: TunnelEnd, other: TunnelEnd) -> None:
+    """ESP in tunnel mode with AES-GCM, under policies as strongSwan installs them."""
+    key = secrets.token_hex(20)
+    for source, target, spi in ((one, other, 0x101), (other, one, 0x102)):
+        outer = f"src {source.address} dst {target.address} proto esp"
+        # The salt, the key's last bytes, must differ between the directions.
+        cipher = f"aead rfc4106(gcm(aes)) 0x{key[:-4]}{spi:04x} 128"
+        state = f"xfrm state add {outer} spi {spi} mode tunnel {cipher} flag af-unspec"
+        policy = (
+            f"xfrm policy add src {source.lan} dst {target.lan} dir {{}} tmpl {outer} mode tunnel"
+        )
+        try:
+            source.router.ip(state, policy.format("out"))
+            target.router.ip(state, policy.format("in"), policy.format("fwd"))
+        except BenchError as error:
+            raise BenchError(
+                f"this needs a kernel with ESP, as in scripts/guest.sh ({error})"
+            ) from None
 
 
 def spawn_quietly(host: Namespace, command: str) -> subprocess.Popen[bytes]:
@@ -63,9 +90,9 @@ def esp(ends: Ends) -> None:
     ends.far.ip(f"address add {FAR_INNER} dev lo")
     for host, inner, other in (ends.near, NEAR_INNER, FAR_INNER), (ends.far, FAR_INNER, NEAR_INNER):
         host.ip(f"route add {other} {host.run('ip route show default')[8:].strip()} src {inner}")
-    tunnels.ipsec(
-        tunnels.TunnelEnd(ends.near, ends.near_address, NEAR_INNER),
-        tunnels.TunnelEnd(ends.far, ends.far_address, FAR_INNER),
+    ipsec(
+        TunnelEnd(ends.near, ends.near_address, NEAR_INNER),
+        TunnelEnd(ends.far, ends.far_address, FAR_INNER),
     )
 
 
@@ -78,7 +105,7 @@ def gtp(ends: Ends) -> None:
         " default-apn internet\n no shutdown ggsn\n"
     )
     spawn_quietly(ends.far, f"osmo-ggsn -c {config}")
-    wait_for(lambda: ends.far.run("ss -Hlu sport 2152"), "osmo-ggsn")
+    ends.far.wait_for_listener(2152, "osmo-ggsn")
     spawn_quietly(
         ends.near,
         f"sgsnemu --listen {ends.near_address} --remote {ends.far_address} --createif "
@@ -87,3 +114,7 @@ def gtp(ends: Ends) -> None:
     wait_for(lambda: NEAR_INNER in ends.near.run("ip address"), "sgsnemu")
     ends.near.ip("link set sgsn0 mtu 1460", f"route replace {FAR_INNER} dev sgsn0")
     ends.far.ip("link set ggsn0 mtu 1460")
+
+
+BETWEEN_ROUTERS = {"vxlan": vxlan, "ipsec": ipsec}
+BETWEEN_HOSTS = {"wireguard": wireguard, "esp": esp, "gtp": gtp}

@@ -1,25 +1,15 @@
-"""`warpbench packet-cost`: sender -- near -- far -- receiver, on plain veths."""
+"""The workload `datagrams`: what the packet path costs while it queues every full-size packet."""
 
-import secrets
 import socket
 import statistics
 import struct
 import time
-from contextlib import ExitStack, suppress
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from contextlib import suppress
 
-import click
+from warpbench.topologies.sites import TwoSites, events
+from warpbench.workloads.load import Figures
 
-from warpbench.namespaces import Namespace, connect, isolate_process
-from warpbench.proxy_process import ProxyProcess
-from warpbench.report.saved import output_option, save_tables
-from warpbench.report.summary import Summary
-from warpbench.report.terminal import new_console, print_table
-from warpbench.topologies.sites import events
-from warpbench.topologies.tunnels import wait_for
-
-_TARGET = "10.3.0.2", 51820
+_PORT = 51820
 _DATAGRAM_BYTES = 1472
 _BURST_PACKETS, _DELAY_SAMPLES = 64, 200
 _LOST_AFTER_S = 0.1
@@ -31,38 +21,18 @@ def _wireguard(counter: int) -> bytes:
     return struct.pack("<IIQ", 4, 1, counter).ljust(_DATAGRAM_BYTES, b"\0")
 
 
-@click.command("packet-cost")
-@click.option("-d", "--duration", "duration_s", type=click.IntRange(1, 60), default=3)
-@output_option
-def command(duration_s: int, output: Path | None) -> None:
-    """Measure what the packet path costs a full-size packet while it queues every one."""
-    isolate_process()
-    headings = ["service", "delay us", "packets/s", "queued %", "packets/s for one core", "lost"]
-    table = Summary(
-        "Plain forwarding's core also sends and receives; the others' is the proxy's", headings, 1
-    )
-    for service in ("plain", "wireguard", "pair"):
-        with ExitStack() as stack:
-            figures = _measure(stack, service, duration_s)
-        table.rows.append(([service, *(f"{figure:,.0f}" for figure in figures)], "plain"))
-    print_table(new_console(), table)
-    save_tables(output, [table])
-
-
-def _measure(stack: ExitStack, service: str, duration_s: float) -> tuple[float, ...]:
-    source, near, far, sink = (stack.enter_context(Namespace()) for _ in range(4))
-    connect(source, "10.1.0.2/24", near, "10.1.0.1/24", ("eth0", "lan0"))
-    connect(near, "10.2.0.1/24", far, "10.2.0.2/24", ("wan0", "wan0"))
-    connect(far, "10.3.0.1/24", sink, "10.3.0.2/24", ("lan0", "eth0"))
-    for host, gateway in (source, "1.0.1"), (near, "2.0.2"), (far, "2.0.1"), (sink, "3.0.1"):
-        host.sysctl({"net.ipv4.ip_forward": 1})
-        host.ip(f"route add default via 10.{gateway}")
-    proxies = _start(stack, service, near, far)
-    sender = stack.enter_context(source.socket(kind=socket.SOCK_DGRAM))
-    receiver = stack.enter_context(sink.socket(kind=socket.SOCK_DGRAM))
-    receiver.bind(_TARGET)
+def play(network: TwoSites) -> Figures:
+    proxies, duration_s = network.proxies, network.scenario.duration_s
+    service = next(iter(network.scenario.proxies.values()))
+    if proxies and service == "pair":
+        network.hosts["far"].run("nft -f -", stdin=_RARE_LOSS)  # a clean link queues nothing
+    network.start()
+    time.sleep(0.5)
+    sender = network.resources.enter_context(network.client.socket(kind=socket.SOCK_DGRAM))
+    receiver = network.resources.enter_context(network.server.socket(kind=socket.SOCK_DGRAM))
+    receiver.bind(("", _PORT))
     receiver.settimeout(_LOST_AFTER_S)
-    sender.connect(_TARGET)
+    sender.connect((network.address(), _PORT))
     sent = received = 0
 
     def exchange(order: range, pause_s: float = 0) -> float:
@@ -96,25 +66,11 @@ def _measure(stack: ExitStack, service: str, duration_s: float) -> tuple[float, 
     while time.monotonic() < before[0] + duration_s:
         exchange(range(_BURST_PACKETS))
     span_s, packets, queued, cpu_s = (b - a for a, b in zip(before, used(), strict=True))
-    delay_us = 1e6 * statistics.median(delays_s)
-    return delay_us, packets / span_s, 100 * queued / packets, packets / cpu_s, sent - received
-
-
-def _start(stack: ExitStack, service: str, near: Namespace, far: Namespace) -> list[ProxyProcess]:
-    flags = {far: ["--transit", service]} if service != "plain" else {}
-    if service == "pair":
-        key = Path(stack.enter_context(TemporaryDirectory()), "key")
-        key.write_text(secrets.token_hex(32))
-        # On a clean link no packet would be queued.
-        far.run("nft -f -", stdin=_RARE_LOSS)
-        partners = {near: "10.2.0.2", far: "10.2.0.1"}
-        flags = {host: ["--pair", at, "--pair-key-file", str(key)] for host, at in partners.items()}
-    proxies = [
-        stack.enter_context(ProxyProcess(host, ["--gateway", "lan0", *words]))
-        for host, words in flags.items()
-    ]
-    for proxy in proxies:
-        proxy.wait_ready()
-    wait_for(lambda: service != "pair" or all("paired with" in p.log for p in proxies), "the pair")
-    time.sleep(0.5)
-    return proxies
+    return {
+        "delay_us": 1e6 * statistics.median(delays_s),
+        "packets_per_s": packets / span_s,
+        "queued_pct": 100 * queued / packets,
+        # With no proxy, that core also sends and receives.
+        "packets_per_core_s": packets / cpu_s,
+        "lost_packets": sent - received,
+    }

@@ -10,7 +10,7 @@ from warpbench.links.link import INTERVAL_S, Bottleneck
 from warpbench.linkspec import MTU_BYTES, LinkSpec
 from warpbench.results import Figures, SenderSample
 from warpbench.scenario import Scenario
-from warpbench.stats import jain_index, quantile
+from warpbench.stats import jain_index, message_figures, quantile
 from warpbench.workloads.plan import Plan, Visit
 from warpbench.workloads.traffic import Received
 
@@ -96,10 +96,7 @@ def summarise(scenario: Scenario, plan: Plan, seen: Seen) -> Figures:
         result.request_p50_ms = quantile(steady_ms, 0.5)
         result.request_p99_ms = quantile(steady_ms, 0.99)
     if times_ms := _message_times_ms(scenario, seen.messages):
-        result.message_mean_ms = fmean(times_ms)
-        result.message_p50_ms, result.message_p95_ms, result.message_p99_ms = (
-            quantile(times_ms, part) for part in (0.5, 0.95, 0.99)
-        )
+        result = result.model_copy(update=message_figures(times_ms))
     if scenario.light_peers and seen.verdicts:
         result.reads_jitter = _reads_jitter(seen.verdicts, plan.peers, scenario.warmup_s)
     return result

@@ -1,6 +1,7 @@
-"""Each workload returns its figures by name."""
+"""The workloads that measure what a relay costs, as fast as a wire allows."""
 
 import os
+import re
 import socket
 import struct
 import time
@@ -8,15 +9,16 @@ from array import array
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
 
-from warpbench.contenders import relays
-from warpbench.contenders.relays import Options, Rig
+from warpbench.contenders import CONTENDERS
 from warpbench.errors import BenchError
-from warpbench.linkspec import LinkSpec
 from warpbench.stats import quantile
-from warpbench.testbed import CLIENT_ADDRESS, SERVER_ADDRESS, SITE_ADDRESS, Testbed
+from warpbench.topologies.sites import TwoSites
 from warpbench.workloads import _load, usage
 from warpbench.workloads.connects import time_connects
+from warpbench.workloads.plan import FIRST_PORT
 from warpproxy.config import Address
 from warpproxy.relay import sockaddr
 
@@ -25,7 +27,36 @@ Pair = tuple[socket.socket, socket.socket]
 
 WARM_UP_S = 0.25
 CONCURRENT_CONNECTIONS = 32
-IDLE_S = 3
+
+
+class Rig:
+    """A listening server, and the relay before it, if there is one."""
+
+    def __init__(self, network: TwoSites) -> None:
+        self.client, self.pid = network.client, network.pid
+        self.address = network.entry or network.address(), FIRST_PORT
+        with network.server.entered():
+            listener = socket.create_server((network.address(), FIRST_PORT), backlog=4096)
+        self.listener = network.resources.enter_context(listener)
+        self.listener.settimeout(10)
+        captures = not network.entry and "--bypass" not in network.scenario.proxy_args
+        self.gateway = network.proxies[0] if network.proxies and captures else None
+
+    def connect(self) -> Pair:
+        with self.client.entered():
+            client = socket.create_connection(self.address, 10)
+        return client, self.listener.accept()[0]
+
+    def captured_count(self) -> float:
+        """A gateway lets connections past its capacity go direct, and those must not count."""
+        return self.gateway.metric("warpproxy_flows_opened_total") if self.gateway else 0
+
+    def check_captured(self, count: int) -> None:
+        if self.gateway and (captured := self.captured_count()) < count:
+            raise BenchError(f"only {captured:g} of {count} flows were captured")
+
+    def cpu_s(self, thread_name: str | None = None) -> float:
+        return usage.cpu_s(self.pid, thread_name) if self.pid else 0
 
 
 def abort(sock: socket.socket) -> None:
@@ -71,19 +102,27 @@ def stream(
     return received, used_s
 
 
-def bulk(rig: Rig, duration_s: float, flows: int) -> Figures:
-    captured_before = rig.captured_count() if rig.gateway else 0
-    with _flows(flows, rig.connect) as pairs:
-        received, used_s = stream(pairs, WARM_UP_S, duration_s, lambda: usage.cpu_s(rig.pid))
-    if rig.gateway and rig.captured_count() - captured_before < flows:
-        raise BenchError("the gateway let some bulk flows go direct")
+def throughput(network: TwoSites) -> Figures:
+    rig, scenario = Rig(network), network.scenario
+    hosts_s = []
+
+    def cpu_s() -> float:
+        hosts_s.append(time.process_time())
+        return rig.cpu_s()
+
+    with _flows(scenario.connections, rig.connect) as pairs:
+        received, used_s = stream(pairs, WARM_UP_S, scenario.duration_s, cpu_s)
+    rig.check_captured(scenario.connections)
     return {
-        f"bulk_{flows}_gbps": received * 8 / duration_s / 1e9,
-        f"bulk_{flows}_cpu_s_per_gb": used_s / (received / 1e9),
+        "gbps": received * 8 / scenario.duration_s / 1e9,
+        "cpu_s_per_gb": used_s / (received / 1e9),
+        # A veth does part of a gateway's receiving on the hosts' time.
+        "hosts_cpu_s_per_gb": (hosts_s[1] - hosts_s[0]) / (received / 1e9),
     }
 
 
-def round_trip(rig: Rig, duration_s: float) -> Figures:
+def round_trips(network: TwoSites) -> Figures:
+    rig, duration_s = Rig(network), network.scenario.duration_s
     times_ns = array("q", bytes(8 * int(duration_s * 500_000)))
     with ThreadPoolExecutor(1) as pool, _flows(1, rig.connect) as ((client, server),):
         for sock in (client, server):
@@ -117,29 +156,42 @@ def _answering(rig: Rig) -> Iterator[None]:
             os.close(stop_fd)
 
 
-def connections(rig: Rig, duration_s: float) -> Figures:
+def connections(network: TwoSites) -> Figures:
+    return _connections(Rig(network), network.scenario.duration_s)
+
+
+def _connections(rig: Rig, duration_s: float) -> Figures:
     front = sockaddr.pack(Address(*rig.address))
     with _answering(rig):
         _load.churn(front, CONCURRENT_CONNECTIONS, _after(WARM_UP_S))
-        captured_before = rig.captured_count() if rig.gateway else 0
-        before_s = usage.cpu_s(rig.pid)
+        captured_before, before_s = rig.captured_count(), rig.cpu_s()
+        joining_before_s = rig.cpu_s("warp-join")
         completed, failed = _load.churn(front, CONCURRENT_CONNECTIONS, _after(duration_s))
-        used_s = usage.cpu_s(rig.pid) - before_s
-    if rig.gateway:
-        completed = min(completed, rig.captured_count() - captured_before)
+        used_s, joining_s = rig.cpu_s() - before_s, rig.cpu_s("warp-join") - joining_before_s
+    counted = min(completed, rig.captured_count() - captured_before) if rig.gateway else completed
     return {
-        "connections_per_s": completed / duration_s,
+        "connections_per_s": counted / duration_s,
         "connections_failed": failed,
-        "connection_cpu_us": used_s * 1e6 / max(completed, 1),
+        "connection_cpu_us": used_s * 1e6 / max(counted, 1),
+        "joining_cpu_us": joining_s * 1e6 / max(counted, 1),
     }
 
 
-def added_connect_time(gateway: Rig, direct: Rig, per_s: float, duration_s: float) -> Figures:
+def connect_time(network: TwoSites) -> Figures:
+    """What a gateway adds to a plain router's times, by default at half the rate that it can."""
+    gateway, duration_s = Rig(network), network.scenario.duration_s
+    plain_trial = replace(network.trial, contender=CONTENDERS["cubic"])
+    direct = Rig(TwoSites(plain_trial, network.resources, network.stop_if_cancelled))
+    per_s = network.scenario.per_s or _connections(gateway, duration_s)["connections_per_s"] / 2
+    if not per_s:
+        raise BenchError("the gateway captured no connection")
     with _answering(direct):
         plain = time_connects(direct.address, per_s, duration_s)
     captured_before = gateway.captured_count()
     with _answering(gateway):
         spliced = time_connects(gateway.address, per_s, duration_s)
+    if not spliced.connects_s:
+        raise BenchError("no connection was made: raise per_s or the duration")
     captured = gateway.captured_count() - captured_before
     return {"captured_pct": 100 * captured / len(spliced.connects_s)} | {
         f"{name}_p{percent}_us": (quantile(ours, percent / 100) - quantile(base, percent / 100))
@@ -149,65 +201,37 @@ def added_connect_time(gateway: Rig, direct: Rig, per_s: float, duration_s: floa
     }
 
 
-def idle(name: str, options: Options, flows: int) -> Figures:
-    """On a fresh relay, so that memory left by another workload hides nothing."""
-    with relays.running(name, options) as rig:
+def idle(network: TwoSites) -> Figures:
+    rig, flows, duration_s = Rig(network), network.scenario.connections, network.scenario.duration_s
 
-        def connect_and_greet() -> Pair:
-            client, server = rig.connect()
-            for sender, receiver in ((client, server), (server, client)):
-                sender.sendall(b"hello")
-                receiver.recv(5)
-            return client, server
+    def connect_and_greet() -> Pair:
+        client, server = rig.connect()
+        for sender, receiver in ((client, server), (server, client)):
+            sender.sendall(b"hello")
+            receiver.recv(5)
+        if rig.gateway:
+            time.sleep(0.0005)  # a burst would be shed, and go direct
+        return client, server
 
-        with _flows(16, connect_and_greet):
-            rss, descriptors = usage.rss_bytes(rig.pid), usage.descriptors(rig.pid)
-            start_s = usage.cpu_s(rig.pid)
-            with _flows(flows, connect_and_greet):
-                open_s = usage.cpu_s(rig.pid)
-                time.sleep(IDLE_S)
-                figures = {
-                    "cpu_pct": 100 * (usage.cpu_s(rig.pid) - open_s) / IDLE_S,
-                    "bytes_per_flow": (usage.rss_bytes(rig.pid) - rss) / flows,
-                    "descriptors_per_flow": (usage.descriptors(rig.pid) - descriptors) / flows,
-                    "open_cpu_us_per_flow": (open_s - start_s) * 1e6 / flows,
-                }
-    return {f"idle_{flows}_{key}": value for key, value in figures.items()}
+    def held() -> Figures:
+        slab_kb = re.findall(r"^Slab:\s+(\d+)", Path("/proc/meminfo").read_text(), re.MULTILINE)
+        return {
+            "bytes_per_flow": usage.rss_bytes(rig.pid) if rig.pid else 0,
+            "descriptors_per_flow": usage.descriptors(rig.pid) if rig.pid else 0,
+            "kernel_bytes_per_flow": 1024 * int(slab_kb[0]),
+        }
+
+    with _flows(16, connect_and_greet):
+        before = held()
+        with _flows(flows, connect_and_greet):
+            open_s = rig.cpu_s()
+            time.sleep(duration_s)
+            figures = {key: (value - before[key]) / flows for key, value in held().items()}
+            figures["idle_cpu_pct"] = 100 * (rig.cpu_s() - open_s) / duration_s
+    rig.check_captured(flows)
+    return figures
 
 
-def start(options: Options) -> Figures:
-    with relays.running(relays.OURS, options) as rig:
-        return {"start_ready_s": rig.ready_after_s, "start_rss_mb": usage.rss_bytes(rig.pid) / 1e6}
-
-
-def paths(options: Options, count: int, duration_s: float) -> Figures:
-    """One bulk flow to each of many addresses, over a 40 ms link so that all are paced."""
-    forward = f"{SITE_ADDRESS}:8000={CLIENT_ADDRESS}:8000"
-    with (
-        Testbed(LinkSpec.parse({"rate": 200, "rtt": 40, "buf": 40})) as bed,
-        options.start_proxy(bed.site, "--forward", forward) as proxy,
-    ):
-        bed.server.ip("route add local 10.202.0.0/16 dev lo")
-        bed.site.ip(f"route add 10.202.0.0/16 via {SERVER_ADDRESS}")
-        with bed.client.entered():
-            origin = socket.create_server((CLIENT_ADDRESS, 8000), backlog=4096)
-        origin.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 32768)
-        origin.settimeout(30)
-        proxy.wait_ready()
-        bed.link.start()
-        peers = [bed.server.socket() for _ in range(count)]
-        for number, peer in enumerate(peers):
-            peer.bind((f"10.202.{number // 250}.{number % 250 + 1}", 0))
-            peer.setblocking(False)
-            peer.connect_ex((SITE_ADDRESS, 8000))
-        with origin, _flows(count, lambda: (origin.accept()[0], peers.pop())) as pairs:
-            pid = proxy.process.pid
-            _, used_s = stream(pairs, 4, duration_s, lambda: usage.cpu_s(pid, "warp-control"))
-            modelled = proxy.get_json("/api/v1/paths?limit=1")["total"]
-        bed.link.stop()
-    if not used_s:
-        raise BenchError("the proxy's control thread never ran, so there is nothing to measure")
-    return {
-        "paths_control_cpu_pct": 100 * used_s / duration_s,
-        "paths_modelled": modelled,
-    }
+def start(network: TwoSites) -> Figures:
+    ready_s = time.monotonic() - network.began_s
+    return {"ready_s": ready_s, "rss_mb": usage.rss_bytes(network.proxies[0].process.pid) / 1e6}

@@ -9,6 +9,12 @@ from typing import NamedTuple
 from warpbench.linkspec import LinkSpec
 from warpbench.scenario import Scenario
 
+# Each flow has a port of its own, which tells the link its lane and the receiver whose it is.
+# A proxy listens on the port that it forwards to.
+SIDE_PORT, RIVAL_PORT, AGAINST_PORT, FIRST_PORT = 5101, 5102, 5103, 5201
+DIRECT_PORTS = f":{RIVAL_PORT}-{AGAINST_PORT}"
+#: Where the server has a proxy too, it listens this far above each flow's port.
+BEHIND_PROXY = 10_000
 REQUEST_BYTES = 100
 REQUEST_PAUSE_S = 0.01
 TRANSFER_PAUSE_S = 0.5
@@ -61,6 +67,11 @@ class Plan:
     flows: list[Flow] = field(default_factory=list)
     light_flows: list[Flow] = field(default_factory=list)
     uploads: list[Upload] = field(default_factory=list)
+
+    @property
+    def by_port(self) -> dict[int, Flow]:
+        flows = enumerate([*self.flows, *self.light_flows], FIRST_PORT)
+        return {**dict(flows), SIDE_PORT: self.flows[0]}
 
     @property
     def peers(self) -> int:

@@ -20,11 +20,10 @@ _JOB_MODULE = "warpbench.workloads.training_job"
 _MASTER_PORT = 29500
 
 
-def require_torch() -> None:
-    if importlib.util.find_spec("torch") is None:
-        raise BenchError(
-            "PyTorch is not installed: run pip install '.[training]' in warpproxy's checkout"
-        )
+def torch_obstacle() -> str | None:
+    if importlib.util.find_spec("torch"):
+        return None
+    return "PyTorch is not installed: run pip install '.[training]' in warpproxy's checkout"
 
 
 class Ranks:

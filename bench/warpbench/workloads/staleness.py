@@ -5,60 +5,33 @@ import socket
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from typing import NamedTuple
 
-from warpbench.contenders.relays import Options
-from warpbench.linkspec import LinkSpec
 from warpbench.stats import quantile
-from warpbench.testbed import SERVER_ADDRESS, Testbed
+from warpbench.topologies.sites import TwoSites
+from warpbench.workloads.load import Figures, Rig
+from warpbench.workloads.traffic import set_algorithm
 
-RATES_MBPS = (2, 10, 100)
 #: What browsers and HTTP/2 servers set.
 UNSENT_LIMIT_BYTES = 16384
 WARM_UP_S = 3
 _RECORD = struct.Struct("d1016x")
 
 
-class Arrivals(NamedTuple):
-    median_age_ms: float
-    p95_age_ms: float
-    goodput_mbps: float
-
-
-def beside_direct(options: Options, rate_mbps: int, duration_s: float) -> dict[str, float]:
-    direct, proxied = (measure(way, rate_mbps, duration_s) for way in (None, options))
-    figures = {
-        "direct_ms": direct.median_age_ms,
-        "added_ms": proxied.median_age_ms - direct.median_age_ms,
-        "added_p95_ms": proxied.p95_age_ms - direct.p95_age_ms,
-        "goodput_of_direct": proxied.goodput_mbps / direct.goodput_mbps,
-    }
-    return {f"age_{rate_mbps}_{key}": value for key, value in figures.items()}
-
-
-def measure(options: Options | None, rate_mbps: float, duration_s: float) -> Arrivals:
-    """One upload over a clean 40 ms link: through a gateway, or direct without `options`."""
-    spec = LinkSpec.parse({"rate": rate_mbps, "rtt": 40, "buf": 40})
-    with Testbed(spec) as bed, ExitStack() as stack:
-        if options:
-            stack.enter_context(options.start_proxy(bed.site, "--gateway", "lan0")).wait_ready()
-        bed.link.start()
-        with bed.server.entered():
-            listener = stack.enter_context(socket.create_server((SERVER_ADDRESS, 8000)))
-        sender = stack.enter_context(bed.client.socket())
-        sender.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"cubic")
-        sender.settimeout(10)
-        sender.connect(listener.getsockname())
-        listener.settimeout(10)
-        receiver = stack.enter_context(listener.accept()[0])
+def play(network: TwoSites) -> Figures:
+    rig, duration_s = Rig(network), network.scenario.duration_s
+    network.start()
+    sender = network.resources.enter_context(network.client.socket())
+    set_algorithm(sender, network.trial.contender.client_algorithm)
+    sender.settimeout(10)
+    sender.connect(rig.address)
+    with rig.listener.accept()[0] as receiver:
         ages_s = exchange(sender, receiver, WARM_UP_S, duration_s)
-        bed.link.stop()
-    return Arrivals(
-        quantile(ages_s, 0.5) * 1e3,
-        quantile(ages_s, 0.95) * 1e3,
-        len(ages_s) * _RECORD.size * 8 / duration_s / 1e6,
-    )
+    rig.check_captured(1)
+    return {
+        "age_p50_ms": quantile(ages_s, 0.5) * 1e3,
+        "age_p95_ms": quantile(ages_s, 0.95) * 1e3,
+        "goodput_mbps": len(ages_s) * _RECORD.size * 8 / duration_s / 1e6,
+    }
 
 
 def exchange(

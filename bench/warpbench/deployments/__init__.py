@@ -1,1 +1,0 @@
-"""The transparent modes, measured with unmodified iperf3 beside --forward and direct CUBIC."""

@@ -1,1 +1,0 @@
-"""Several gateways between two routers."""

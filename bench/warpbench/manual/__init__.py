@@ -1,1 +1,0 @@
-"""`warpbench figures`: the manual's measured tables, from results files."""

@@ -1,1 +1,0 @@
-"""Tunnels and datagrams between two sites, with and without the packet path."""

@@ -1,1 +1,0 @@
-"""Real PyTorch jobs over degraded links, each rank in its own namespace."""

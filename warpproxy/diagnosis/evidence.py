@@ -42,6 +42,8 @@ class Evidence:
     calm_packets: float = 0
     calm_losses: float = 0
     link_loss_ratio: float = 0
+    #: The loss that remained when the controller last sent less.
+    background_loss_ratio: float = 0
     #: Of the slices: those whose ACKs the peer cannot have delayed, and those reordered.
     prompt_share: float = 1
     reordered_share: float = 0
@@ -155,6 +157,7 @@ class Window:
             calm_packets=longer.calm_packets,
             calm_losses=min(longer.calm_losses, calm_lost),
             link_loss_ratio=min(calm_lost / max(longer.calm_packets, 1), loss_ratio),
+            background_loss_ratio=bottleneck.background_loss_ratio if bottleneck else loss_ratio,
             prompt_share=recent.prompt_slices / slices,
             reordered_share=recent.reordered_slices / slices,
             backlogged_share=recent.backlogged_s / seconds,

@@ -186,8 +186,10 @@ class Observer:
             patience_s = 0
         if self._uplink_state.offer(uplink.state, now_s, patience_s) is uplink.state:
             self._uplink = uplink
-        # The paths have been patient already, and none of them has a fault any more.
-        if trouble.scope is Scope.NONE and self._trouble.gist[1] in FAULTS:
+        # The paths have been patient already. What is left to wait for is which peers share a fault.
+        is_over = trouble.scope is Scope.NONE and self._trouble.gist[1] in FAULTS
+        peers = {entry.status.peer for entry in survey.paths if entry.is_busy_outside}
+        if is_over or (self._trouble.scope is Scope.NONE and trouble.peers == len(peers)):
             patience_s = 0
         if self._trouble_gist.offer(trouble.gist, now_s, patience_s) == trouble.gist:
             self._trouble = trouble

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from math import inf
 
 from warpproxy.diagnosis.evidence import LEAST_SPAN_S, Evidence
 
@@ -12,7 +13,11 @@ _CRIPPLING_LOSS_RATIO = 0.1
 #: Fewer may be chance, or one passing overflow.
 _LEAST_LOSSES = 4
 #: Where a queue stands, even its lower RTTs meet some overflows.
-_LEAST_LOSSES_IN_QUEUE, _STANDING_QUEUE_US = 12, 1400.0
+_LEAST_LOSSES_IN_QUEUE, _STANDING_QUEUE_US, _BURST_OF_BASE = 12, 1400.0, 0.35
+#: A smaller part of all the loss may be an overflow's, noticed only once the queue had gone.
+_CALM_PART = 0.25
+#: Of the link's own loss, at least this part remains when we send less.
+_REMAINING_PART = 0.7
 #: A queue or a jitter is notable above this much, and this part of the base RTT.
 _LEAST_QUEUE_US, _QUEUE_OF_BASE = 5000.0, 0.25
 _LEAST_JITTER_US, _JITTER_OF_BASE = 2500.0, 0.08
@@ -25,7 +30,7 @@ _LONGEST_PACKET_US = 6000.0
 _FLOOR_SCATTERS, _FLOOR_FALLS = 3.5, 1.5
 #: Overflows prove a queue. Many of them, or rivals, also scatter the RTT.
 _OVERFLOW_RATIO, _BLURRING_OVERFLOW_RATIO = 0.015, 0.08
-_CROWDED_LOSS_RATIO = 0.02
+_CROWDED_LOSS_RATIO, _CROWDED_OWN_US = 0.02, 4000.0
 #: Our own queue empties now and then, to under this part of its mean.
 _EMPTIED_PART = 0.2
 #: A peer may hold back the ACK of a lone packet for this long.
@@ -109,11 +114,13 @@ def diagnose(
     # Repairs blur the RTT too.
     is_jittery = is_reordered or _swings(evidence, load, (1 + is_lossy) * part(*JITTERY))
     # A queue that comes with much loss is more than our own few packets.
-    own_us = 0 if evidence.loss_ratio > _CROWDED_LOSS_RATIO else load.delay_us
+    own_us = min(
+        load.delay_us, _CROWDED_OWN_US if evidence.loss_ratio > _CROWDED_LOSS_RATIO else inf
+    )
     is_lifted = evidence.queue_us > _queue_limit_us(evidence, own_us) * part(*QUEUED)
     if is_lifted and _jitter_explains_lift(evidence, part(*QUEUED)):
         is_jittery = is_jittery or not is_lossy
-    elif is_lifted and not _is_own_queue(evidence, part(*QUEUED)):
+    elif is_lifted and not _is_own_queue(evidence):
         if not _may_be_delayed_acks(evidence):
             return Diagnosis.BOTH if is_reordered else Diagnosis.CONGESTION
         return Diagnosis.LOSS if is_lossy else Diagnosis.UNKNOWN
@@ -164,17 +171,24 @@ def _swings(evidence: Evidence, load: OwnLoad, part: float) -> bool:
     return evidence.jitter_us > limit_us + load.delay_us * part
 
 
-def _is_own_queue(evidence: Evidence, part: float) -> bool:
+def _is_own_queue(evidence: Evidence) -> bool:
     return (
         is_busy(evidence)
         and evidence.rivals_share <= 0.5
-        and evidence.standing_queue_us < _EMPTIED_PART * evidence.queue_us * part
+        and evidence.standing_queue_us < _EMPTIED_PART * evidence.queue_us
     )
 
 
 def _may_be_brimming(evidence: Evidence) -> bool:
     """A buffer that is always full overflows at what looks like a low RTT."""
-    return evidence.lift_us > max(0.15 * evidence.base_rtt_us, 0.7 * evidence.excess_rtt_us)
+    if evidence.lift_us > max(0.15 * evidence.base_rtt_us, 0.7 * evidence.excess_rtt_us):
+        return True
+    part = _REMAINING_PART if _is_queue_standing(evidence) else _REMAINING_PART / 2
+    return is_busy(evidence) and evidence.background_loss_ratio < part * evidence.link_loss_ratio
+
+
+def _is_queue_standing(evidence: Evidence) -> bool:
+    return is_busy(evidence) and evidence.standing_queue_us > _STANDING_QUEUE_US
 
 
 def _may_be_lossy(evidence: Evidence) -> bool:
@@ -190,14 +204,18 @@ def _may_be_delayed_acks(evidence: Evidence) -> bool:
 
 
 def _is_lossy(evidence: Evidence, part: float) -> bool:
-    is_queued = is_busy(evidence) and evidence.standing_queue_us > _STANDING_QUEUE_US
+    is_queued = (
+        _is_queue_standing(evidence)
+        or evidence.excess_rtt_us > _BURST_OF_BASE * evidence.base_rtt_us
+    )
     least = _LEAST_LOSSES_IN_QUEUE if is_queued else _LEAST_LOSSES
     return evidence.calm_losses >= least * part and _has_link_loss(evidence, part)
 
 
 def _has_link_loss(evidence: Evidence, part: float) -> bool:
-    """A few of an overflow's losses are noticed only once the queue has gone."""
-    return evidence.link_loss_ratio >= max(NOTABLE_LOSS_RATIO, 0.2 * evidence.loss_ratio) * part
+    return (
+        evidence.link_loss_ratio >= max(NOTABLE_LOSS_RATIO, _CALM_PART * evidence.loss_ratio) * part
+    )
 
 
 def _queue_limit_us(evidence: Evidence, own_us: float) -> float:

@@ -18,6 +18,7 @@ from warpproxy.gain.component import Gain
 from warpproxy.handover import Predecessor
 from warpproxy.lifecycle import Lifecycle, hold_signals, path_limits
 from warpproxy.packets.component import PacketPath
+from warpproxy.proxy.downloads import DownloadControl
 from warpproxy.proxy.forward.component import Forwarder
 from warpproxy.proxy.groups import Groups
 from warpproxy.proxy.timestamps import TimestampStripper
@@ -48,6 +49,8 @@ def components(runtime: Runtime) -> list[Component]:
     elif runtime.config.capture.is_on:
         splice = runtime.splice
         parts.append(SplicedCapture(runtime, splice) if splice else Capture(runtime))
+        if splice:
+            parts.append(DownloadControl(runtime, splice))
         if runtime.config.packets.is_on:
             parts.append(PacketPath(runtime))
     return parts

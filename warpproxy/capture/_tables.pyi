@@ -45,3 +45,17 @@ class Tables:
 
     def peer_of(self, leg_address: int) -> tuple[bytes, int] | None:
         """The real address that a leg faces, mapped into IPv6, and the handshake's RTT in us."""
+    def renew_windows(self) -> None:
+        """Without this for LEASE_S, the kernel narrows no window."""
+
+    def announced_downloads(self) -> set[int]:
+        """The keys of flows whose far ends have been busy since the last call."""
+
+    def download_ends(self, key: int) -> tuple[bytes, bytes, tuple[int, int], int, int] | None:
+        """The near and far address, the ports, the handshake's RTT in us, and the MSS."""
+
+    def download_counts(self, key: int) -> tuple[int, int, int] | None:
+        """Bytes and round trips, which wrap at 2^32, and the last RTT in us. None at its end."""
+
+    def set_window(self, key: int, window_bytes: float) -> None:
+        """0 is no limit."""

@@ -46,7 +46,7 @@ def _printable(text: str) -> str:
 
 def _examine(config: "Config") -> Iterator["Finding"]:
     from warpproxy.capture import control
-    from warpproxy.doctor import host, neighbours, network, packets, running
+    from warpproxy.doctor import downloads, host, neighbours, network, packets, running
     from warpproxy.doctor.finding import Finding, Status
 
     if config.is_passive:
@@ -83,6 +83,7 @@ def _examine(config: "Config") -> Iterator["Finding"]:
     for proxy, status in proxies.items():
         yield from running.capture(status)
         yield from packets.running(control.ask(proxy, "packets"))
+        yield from downloads.running(control.ask(proxy, "downlink"))
     yield from network.left_behind()
 
 

@@ -1,8 +1,8 @@
-"""[[group]] and [uplink]: how what the site sends is divided."""
+"""[[group]], [uplink] and [downlink]: how what the site sends and receives is divided."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from ipaddress import IPv4Network, IPv6Network
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
@@ -47,12 +47,15 @@ def _merged(spans: Iterable[tuple[int, int]]) -> _Spans:
     return merged
 
 
-def _addresses(networks: Sequence[IPv4Network | IPv6Network]) -> _Spans:
+def _number(address: IPv4Address | IPv6Address) -> int:
     """IPv4 is numbered after IPv6."""
+    return int(address) + ((address.version == 4) << 128)
+
+
+def _addresses(networks: Sequence[IPv4Network | IPv6Network]) -> _Spans:
     return _merged(
-        (int(network[0]) + offset, int(network[-1]) + offset)
+        (_number(network[0]), _number(network[-1]))
         for network in networks or (IPv4Network("0.0.0.0/0"), IPv6Network("::/0"))
-        for offset in [(network.version == 4) << 128]
     )
 
 
@@ -74,7 +77,7 @@ class GroupConfig(Section):
 
     #: Labels the metrics.
     name: Annotated[str, AfterValidator(_check_name)]
-    #: The senders' networks. Needs `--gateway`.
+    #: The LAN hosts' networks. Needs `--gateway`.
     lan: _Networks = ()
     #: The peers' networks.
     far: _Networks = ()
@@ -82,14 +85,23 @@ class GroupConfig(Section):
     ports: _Ports = ()
     #: The most that the group sends in all.
     cap: RateBps | None = None
-    #: The least that it gets when busy.
+    #: The least that it may send when busy.
     guarantee: RateBps | None = None
-    #: Busy groups share in this proportion.
+    #: Busy groups share the uplink in this proportion.
     weight: float = Field(default=1, ge=0.01, le=100)
+    #: The most that the group downloads in all. Needs `--gateway` or `--sidecar`.
+    download_cap: RateBps | None = None
+    #: Busy groups share a full downlink in this proportion. Those with neither this nor
+    #: `download_cap` count as one group, of weight 1.
+    download_weight: float | None = Field(default=None, ge=0.01, le=100)
 
     @property
     def matches_all(self) -> bool:
         return not (self.lan or self.far or self.ports)
+
+    @property
+    def has_download_terms(self) -> bool:
+        return bool(self.download_cap or self.download_weight)
 
     def spans(self) -> tuple[_Spans, ...]:
         """What it matches of each key."""
@@ -112,6 +124,27 @@ class UplinkConfig(Section):
     rate: RateBps | None = None
     #: Who gets even parts of a group's rate. `host` needs `--gateway`.
     fairness: Annotated[Literal["flow", "host"], AnyCase] = "flow"
+
+
+class DownlinkConfig(Section):
+    #: Keep the queue of downloads short, and share them among hosts and groups.
+    control: bool = True
+
+
+class GroupFinder:
+    def __init__(self, groups: Sequence[GroupConfig]) -> None:
+        self._spans = {group.name: group.spans() for group in groups}
+
+    def find(
+        self, lan: IPv4Address | IPv6Address, far: IPv4Address | IPv6Address, ports: Iterable[int]
+    ) -> str:
+        """The name of the first group that matches."""
+        own_lan, own_far = ([(_number(end), _number(end))] for end in (lan, far))
+        for name, (lans, fars, ranges) in self._spans.items():
+            has_port = any(_within([(port, port)], ranges) for port in ports)
+            if has_port and _within(own_lan, lans) and _within(own_far, fars):
+                return name
+        return REST
 
 
 def check_groups(groups: Sequence[GroupConfig], uplink: UplinkConfig) -> None:

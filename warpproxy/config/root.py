@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from warpproxy.config.admin import AdminConfig
 from warpproxy.config.capture import CaptureConfig
 from warpproxy.config.gain import GainConfig
-from warpproxy.config.groups import GroupConfig, UplinkConfig, check_groups
+from warpproxy.config.groups import DownlinkConfig, GroupConfig, UplinkConfig, check_groups
 from warpproxy.config.packets import PacketsConfig
 from warpproxy.config.paths import PathConfig, Timestamps
 from warpproxy.config.relay import RelayConfig
@@ -45,6 +45,7 @@ class Config(Section):
     path: tuple[PathConfig, ...] = Field(default=(), max_length=MAX_PATHS)
     group: tuple[GroupConfig, ...] = Field(default=(), max_length=MAX_GROUPS)
     uplink: UplinkConfig = UplinkConfig()
+    downlink: DownlinkConfig = DownlinkConfig()
     capture: CaptureConfig = CaptureConfig()
     packets: PacketsConfig = PacketsConfig()
     relay: RelayConfig = RelayConfig()
@@ -90,6 +91,12 @@ class Config(Section):
     @model_validator(mode="after")
     def _check_groups(self) -> Self:
         check_groups(self.group, self.uplink)
+        for name in (group.name for group in self.group if group.has_download_terms):
+            terms = f"the terms for downloads in group {name!r} need"
+            if not self.downlink.control:
+                raise ValueError(f"{terms} downlink.control: turn that on, or remove them")
+            if self.has_front_end and not self.capture.is_on:
+                raise ValueError(f"{terms} --gateway or --sidecar: add one, or remove them")
         if self.has_front_end and not self.capture.gateway:
             why = "needs --gateway, since only a gateway sends from its LAN hosts' addresses"
             if self.uplink.fairness == "host":

@@ -35,7 +35,12 @@ class Section(BaseModel):
                 raise ValueError(
                     f"unknown key {key!r}: {fix or 'use one of ' + ', '.join(cls.model_fields)}"
                 )
-            if isinstance(value, bool) and field.annotation in (int, float, int | None):
+            if isinstance(value, bool) and field.annotation in (
+                int,
+                float,
+                int | None,
+                float | None,
+            ):
                 raise ValueError(f"{key} takes a number, not {str(value).lower()}")
             if isinstance(value, str) and cls.takes_list(key):
                 value = value.replace(",", " ").split()

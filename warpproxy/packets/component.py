@@ -138,7 +138,8 @@ class PacketPath(Component):
     def _make_services(self, output: KernelOutput) -> Iterator[Service]:
         config, lans = self.runtime.config.packets, self.runtime.config.capture.gateway
         if config.downloads and self.runtime.splice:
-            yield Downloads(self._table, output, self.runtime.splice, config.max_hold_ms)
+            downlink = self.runtime.control_requests["downlink"]
+            yield Downloads(self._table, output, self.runtime.splice, config.max_hold_ms, downlink)
         # GTP-U is the splice's work.
         for kind in sorted({*config.transit} - {"gtp"}):
             yield Transit(self._table, output, kind, lans, config.max_hold_ms)

@@ -1,7 +1,8 @@
 """Hides reordering from the senders of the data that the proxy's own sockets receive."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
+from typing import Any
 
 from warpproxy.capture.splice import LEG_NETWORK, Splice
 from warpproxy.diagnosis.units import duration, percent, rate
@@ -23,17 +24,28 @@ _NOTABLE_QUEUE_US = 10_000
 #: The relay buffers by the rate, so at a low one less than this much can wait.
 _NOTABLE_UNREAD_BYTES, _NOTABLE_UNREAD_S = 64 << 10, 0.03
 _FAR_PROXY = "One box cannot hide a loss from the sender: a proxy at the sender's site would."
+_QUEUE_HELD = "warpproxy keeps the queue short, and shares the rate among the downloads."
+_TARGET_RAISED = (
+    "warpproxy allows that much, since less would slow it: "
+    "the link has jitter, or a download that the proxy does not carry."
+)
 
 
 class Downloads(Ordering):
     """It works on lo, where a leg's peer has an IPv4 stand-in."""
 
     def __init__(
-        self, table: PacketTable, output: Output, splice: Splice, max_hold_ms: float
+        self,
+        table: PacketTable,
+        output: Output,
+        splice: Splice,
+        max_hold_ms: float,
+        downlink: Callable[[], Mapping[str, Any]],
     ) -> None:
         super().__init__(table, output, Role.DOWNLOADS, Protocol.TCP, max_hold_ms)
         self._port = splice.tables.leg_port
         self._receivers = Receivers(splice)
+        self._downlink = downlink
 
     def rules(self) -> Iterator[str]:
         yield from self._choosing()
@@ -60,9 +72,9 @@ class Downloads(Ordering):
 
     async def reports(self, duty: Duty) -> list[Report]:
         receptions = await self._receivers.measure()
-        orders = self._peers()
+        orders, downlink, duty = self._peers(), self._downlink(), _for_own_flows(duty)
         return [
-            explain(str(peer), reception, orders.get(stand_in, PeerOrder()), _for_own_flows(duty))
+            explain(str(peer), reception, orders.get(stand_in, PeerOrder()), duty, downlink)
             for (peer, stand_in), reception in sorted(
                 receptions.items(), key=lambda row: -row[1].rate_bps
             )
@@ -75,7 +87,9 @@ def _for_own_flows(duty: Duty) -> Duty:
     return Duty.ACTIVE if duty is Duty.DRAINED else duty
 
 
-def explain(peer: str, reception: Reception, order: PeerOrder, duty: Duty) -> Report:
+def explain(
+    peer: str, reception: Reception, order: PeerOrder, duty: Duty, downlink: Mapping[str, Any]
+) -> Report:
     start = f"Download at {rate(reception.rate_bps)}"
     queue_us = reception.rtt_us - reception.base_rtt_us
     is_lossy = order.resent_ratio >= _NOTABLE_LOSS_RATIO
@@ -86,10 +100,18 @@ def explain(peer: str, reception: Reception, order: PeerOrder, duty: Duty) -> Re
         diagnosis = "slow-receiver"
         finding = f"{start}: data waits here for the receiver, not for the sender's network."
         action = "The path from here to the receiver sets the rate: see that path's diagnosis."
+    elif peer in downlink["capped_peers"]:
+        diagnosis = "healthy"
+        finding = f"{start}: its group's download_cap holds it back."
+        action = "Raise that cap if it should go faster."
     elif order.hold_us:
         diagnosis = "reordering"
         finding = f"{start}: {order.finding()}{f', and {loss}' if is_lossy else ''}."
         action = order.action(duty) + (f" {_FAR_PROXY}" if is_lossy else "")
+    elif downlink["state"] == "holding":
+        diagnosis = "congestion"
+        finding = f"{start}: the downlink is full, with {duration(downlink['queue_us'])} of delay."
+        action = _TARGET_RAISED if downlink["is_raised"] else _QUEUE_HELD
     elif queue_us > max(_NOTABLE_QUEUE_US, reception.base_rtt_us / 2):
         diagnosis = "congestion"
         finding = (

@@ -9,7 +9,7 @@
 #include "../types.h"
 
 /* Processes that hand flows to each other must agree on this file. Raise it with any change. */
-#define SPLICE_LAYOUT 1
+#define SPLICE_LAYOUT 2
 
 /* The kernel spaces an array's values so, and the proxy indexes them in its memory. */
 #define ARRAY_ELEMENT __attribute__((aligned(8)))
@@ -112,6 +112,19 @@ struct leg {
 	u8 heard, heard_acks;
 };
 
+/* What the far end sends: see download.h. */
+struct download {
+	/* The most that it may have on the way, or 0. The proxy writes this, and the kernel the rest. */
+	u32 window_bytes;
+	/* The end of its newest data, and of the furthest window that it has been offered. */
+	u32 newest, edge;
+	/* The counts wrap. The RTT is the latest. */
+	u32 arrived_bytes, round_trips, rtt_us;
+	u32 arrived_us, announced_ms, shown_tsval;
+	/* One ACK at a time is timed. The edge is the one before it. */
+	u32 timed_us, timed_edge, timed_tsval, is_timed_by_stamp;
+};
+
 struct flow {
 	u32 state;
 	/* Whoever sets this removes the key and frees the slot. That is never the kernel. */
@@ -122,6 +135,7 @@ struct flow {
 	/* The TCP_USER_TIMEOUT of a sidecar's application. */
 	u32 user_timeout_ms;
 	struct leg legs[2];
+	struct download download;
 	struct flow_key key;
 	struct connection connection;
 } ARRAY_ELEMENT;
@@ -181,6 +195,8 @@ struct coverage {
 	u64 connections[OUTCOMES], bytes[OUTCOMES];
 };
 
+enum { MOST_ANNOUNCED = 512 };
+
 /* The proxy writes these, except where it says otherwise. */
 struct settings {
 	u32 renewed_ms, is_open, is_drained;
@@ -190,9 +206,18 @@ struct settings {
 	u32 slot_mask, most_flows, most_delay_ms;
 	/* Its low bit picks a bank of rules. Section N is from starts[bank][N] to the next. */
 	u32 policy_number, starts[2][SECTIONS + 1];
+	/* The windows of downloads hold for a lease from this time. */
+	u32 steered_ms;
 	/* The kernel writes these too. */
-	u32 next_slot, used_slots, waiting_since_ms;
+	u32 next_slot, used_slots, waiting_since_ms, downloaded_us;
+	/* A ring of the slots whose downloads are busy, and how many have been put in it. */
+	u32 announcements, announced[MOST_ANNOUNCED];
 };
+
+INLINE u32 far_side(const struct settings *settings)
+{
+	return settings->is_sidecar ? OUTER : INNER;
+}
 
 /* With no renewal for this long, new connections go direct. */
 enum { LEASE_MS = 900 };

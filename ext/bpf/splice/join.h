@@ -43,6 +43,10 @@ INLINE void fill(struct flow *flow, const struct arrival *arrival,
 	flow->asked_ms = now_ms;
 	flow->policy_number = arrival->settings->policy_number;
 	flow->held_packets = flow->has_reset = flow->user_timeout_ms = 0;
+	flow->download = (struct download){};
+	flow->download.newest = flow->download.edge = arrival->settings->is_sidecar
+							      ? connection->ends[OUTER].first_sequence
+							      : connection->ends[INNER].first_sequence;
 #pragma unroll
 	for (int side = OUTER; side <= INNER; side++) {
 		const struct end *spoken = &connection->ends[!side];

@@ -69,8 +69,9 @@ INLINE void repeat_reset(struct __sk_buff *skb, const struct flow *flow, u32 sid
 }
 
 INLINE int send(struct __sk_buff *skb, struct packet *packet, struct flow *flow, u32 side,
-		int is_from_socket)
+		const struct settings *settings)
 {
+	int is_from_socket = is_a_leg(skb, settings);
 	const struct end *spoken = &flow->connection.ends[!side];
 	struct leg *leg = &flow->legs[side];
 	struct tcp_header *tcp = &packet->tcp;
@@ -98,6 +99,8 @@ INLINE int send(struct __sk_buff *skb, struct packet *packet, struct flow *flow,
 		tcp->flags |= TCP_ECE;
 	tcp->source_port = flow->key.ports[!side];
 	stamp_outgoing(flow, side, tcp);
+	if (state < LEAVING && side == far_side(settings))
+		offer_window(settings, flow, side, tcp);
 	ip->source = flow->key.addresses[!side];
 	ip->destination = flow->key.addresses[side];
 	ip->label = spoken->label;

@@ -163,7 +163,7 @@ int splice_send(struct __sk_buff *skb)
 		return NEXT;
 	struct flow *flow = flow_in(slot_of_leg(address));
 
-	return flow ? send(skb, &packet, flow, side_of_leg(address), is_a_leg(skb, settings)) : DROP;
+	return flow ? send(skb, &packet, flow, side_of_leg(address), settings) : DROP;
 }
 
 /* At lo's ingress, and only with GTP-U. */

@@ -2,6 +2,7 @@
 #ifndef SPLICE_TAKE_H
 #define SPLICE_TAKE_H
 
+#include "download.h"
 #include "handshake.h"
 #include "rewrite.h"
 #include "stamps.h"
@@ -58,6 +59,8 @@ INLINE void learn(struct __sk_buff *skb, const struct arrival *arrival, struct f
 	follow_route(skb, arrival, &flow->connection, side);
 	learn_looks(skb, arrival, &flow->connection, side);
 	learn_stamp(end, &packet->tcp);
+	if (packet->payload_bytes && side == far_side(arrival->settings))
+		note_download(arrival, flow, side);
 	leg->heard++;
 	leg->heard_acks += !packet->payload_bytes;
 	if (!is_before(packet->acknowledged, end->acknowledged)) {

@@ -1,10 +1,15 @@
 """The splice's memory-mapped tables, as Python sees them."""
 
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 
 cimport warpproxy.capture.splice as splice
+
+
+cdef extern from "<arpa/inet.h>":
+    uint16_t ntohs(uint16_t value)
+
 
 LAYOUT = splice.SPLICE_LAYOUT
 FIRST_LEG_PORT = splice.FIRST_LEG_PORT
@@ -14,6 +19,11 @@ LEG_NETWORK = splice.LEG_NETWORK
 LEG_BITS = splice.LEG_BITS
 LEASE_S = splice.LEASE_MS / 1e3
 OUTCOME_COUNT = splice.OUTCOMES
+
+
+cdef enum:
+    # Sequence numbers further apart cannot be compared.
+    WIDEST_WINDOW_BYTES = 1 << 29
 
 
 def pack_interface(uint32_t link_bytes, uint32_t mtu, bint is_wanted, bint is_port):
@@ -32,6 +42,7 @@ cdef class Tables:
     cdef splice.settings *_settings
     cdef splice.rule *_rules
     cdef splice.flow *_flows
+    cdef uint32_t _announcements
 
     def __cinit__(self, uint8_t[::1] settings, uint8_t[::1] rules, uint8_t[::1] flows):
         self._settings_memory, self._rules_memory, self._flows_memory = settings, rules, flows
@@ -55,10 +66,8 @@ cdef class Tables:
         self._settings.most_delay_ms = most_delay_ms
 
     def renew(self, *, is_open):
-        cdef timespec now
-        clock_gettime(CLOCK_MONOTONIC, &now)
         self._settings.is_open = is_open
-        self._settings.renewed_ms = <uint32_t>(<uint64_t>now.tv_sec * 1000 + now.tv_nsec // 1000000)
+        self._settings.renewed_ms = clock_ms()
 
     @property
     def leg_port(self):
@@ -110,6 +119,54 @@ cdef class Tables:
             return None
         cdef splice.flow *flow = &self._flows[slot]
         return packed(&flow.key.addresses[side]), flow.connection.ends[side].rtt_us
+
+    def renew_windows(self):
+        self._settings.steered_ms = clock_ms()
+
+    def announced_downloads(self):
+        cdef uint32_t total = splice.shared_load(&self._settings.announcements), back, slot
+        cdef uint32_t count = min(total - self._announcements, <uint32_t>splice.MOST_ANNOUNCED)
+        self._announcements = total
+        keys = set()
+        for back in range(count):
+            slot = self._settings.announced[(total - 1 - back) % <uint32_t>splice.MOST_ANNOUNCED]
+            keys.add(<uint64_t>self._flows[slot].asked_ms << 32 | slot)
+        return keys
+
+    cdef splice.flow *_carried(self, uint64_t key) noexcept:
+        """A key holds a slot and when its flow was joined, since slots are used again."""
+        cdef splice.flow *flow = &self._flows[key & self._settings.slot_mask]
+        return flow if flow.state == splice.JOINED and flow.asked_ms == key >> 32 else NULL
+
+    def download_ends(self, uint64_t key):
+        cdef splice.flow *flow = self._carried(key)
+        cdef uint32_t far = splice.far_side(self._settings), near = 1 - far
+        if flow == NULL:
+            return None
+        return (
+            packed(&flow.key.addresses[near]),
+            packed(&flow.key.addresses[far]),
+            (ntohs(flow.key.ports[near]), ntohs(flow.key.ports[far])),
+            flow.connection.ends[far].rtt_us,
+            min(flow.connection.ends[near].mss, flow.connection.ends[far].mss),
+        )
+
+    def download_counts(self, uint64_t key):
+        cdef splice.flow *flow = self._carried(key)
+        if flow == NULL:
+            return None
+        return flow.download.arrived_bytes, flow.download.round_trips, flow.download.rtt_us
+
+    def set_window(self, uint64_t key, double window_bytes):
+        cdef splice.flow *flow = self._carried(key)
+        if flow != NULL:
+            flow.download.window_bytes = <uint32_t>min(window_bytes, <double>WIDEST_WINDOW_BYTES)
+
+
+cdef uint32_t clock_ms() noexcept:
+    cdef timespec now
+    clock_gettime(CLOCK_MONOTONIC, &now)
+    return <uint32_t>(<uint64_t>now.tv_sec * 1000 + now.tv_nsec // 1000000)
 
 
 cdef bytes packed(const splice.address *address):

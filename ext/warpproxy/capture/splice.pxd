@@ -8,7 +8,7 @@ cdef extern from "bpf/splice/flow.h" nogil:
         SPLICE_LAYOUT, OUTER, INNER
         LEG_NETWORK, LEG_BITS, FIRST_LEG_PORT, MOST_INSTANCES, ETHERTYPE_HELD, LEASE_MS
         FREE, FILLING, JOINING, REPLAYING, JOINED, LEAVING, GONE, BROKEN
-        HAS_SACK, OUTCOMES, SECTIONS, MOST_RULES
+        HAS_SACK, OUTCOMES, SECTIONS, MOST_RULES, MOST_ANNOUNCED
 
     struct address:
         uint32_t words[4]
@@ -41,6 +41,12 @@ cdef extern from "bpf/splice/flow.h" nogil:
         uint8_t heard
         uint8_t heard_acks
 
+    struct download:
+        uint32_t window_bytes
+        uint32_t arrived_bytes
+        uint32_t round_trips
+        uint32_t rtt_us
+
     struct flow:
         uint32_t state
         uint32_t is_owned
@@ -49,6 +55,7 @@ cdef extern from "bpf/splice/flow.h" nogil:
         uint32_t has_reset
         uint32_t user_timeout_ms
         leg legs[2]
+        download download
         flow_key key
         connection connection
 
@@ -93,7 +100,11 @@ cdef extern from "bpf/splice/flow.h" nogil:
         uint32_t starts[2][1]
         uint32_t used_slots
         uint32_t waiting_since_ms
+        uint32_t steered_ms
+        uint32_t announcements
+        uint32_t announced[1]
 
+    uint32_t far_side(const settings *settings)
     bint is_settled(const flow *flow)
     bint owes_bytes(const flow *flow)
     bint change_state(flow *flow, uint32_t old, uint32_t new)

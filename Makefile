@@ -94,9 +94,10 @@ figures:
 	@$(PYTHON) scripts/bootstrap.py --dev $(DEMO_PACKAGES) \
 		--optional libgtp6 libosmoctrl0 libosmovty9 libsodium23 ngtcp2-client ngtcp2-server wireguard-go wireguard-tools \
 		--unpack osmo-ggsn --unpack-whole haproxy nginx libnginx-mod-stream
-	scripts/awake .venv/bin/warpbench figures $(FIGURES) --measure $(if $(TRACES),--traces $(TRACES)) $(ARGS)
-	[ ! -e $(FIGURES)/controller/runs.json.gz ] || .venv/bin/python -m scripts.plot_run \
-		$(FIGURES)/controller/runs.json.gz jitter-and-steps >docs/images/controller-run.svg
+	scripts/awake .venv/bin/warpbench figures $(FIGURES) --measure $(if $(TRACES),--traces $(TRACES)) $(ARGS); \
+	status=$$?; run=$(FIGURES)/controller/runs.json.gz; \
+	[ ! -e $$run ] || .venv/bin/python -m scripts.plot_run $$run jitter-and-steps >docs/images/controller-run.svg; \
+	exit $$status
 
 # dist/: the sdist, manylinux wheels for each Python, and a .deb. uv fetches the Pythons.
 release:

@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
+from warpbench.closing import Closing
 from warpbench.errors import BenchError
 
 _CLONE_NEWUSER = 0x10000000
@@ -63,7 +64,7 @@ def isolate_process() -> None:
         namespace.ip("link set lo up")
 
 
-class Namespace:
+class Namespace(Closing):
     """A new network namespace with its loopback up. Closing it ends what it spawned."""
 
     def __init__(self, _descriptor: int | None = None) -> None:
@@ -176,12 +177,6 @@ class Namespace:
         if self._descriptor >= 0:
             os.close(self._descriptor)
             self._descriptor = -1
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def wait_for(condition: Callable[[], object], what: str, timeout_s: float = 60) -> None:

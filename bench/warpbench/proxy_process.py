@@ -12,8 +12,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
+from warpbench.closing import Closing
 from warpbench.errors import BenchError
 from warpbench.namespaces import Namespace, stop_process
 from warpbench.workloads import usage
@@ -31,7 +32,7 @@ def free_port(namespace: Namespace) -> int:
         return int(probe.getsockname()[1])
 
 
-class ProxyProcess:
+class ProxyProcess(Closing):
     """`warpproxy run ARGUMENTS` in a namespace, with its admin server on a free loopback port."""
 
     def __init__(
@@ -127,9 +128,3 @@ class ProxyProcess:
         self.stop(grace_s)
         self._final_log = self.log
         self._log.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

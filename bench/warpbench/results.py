@@ -192,7 +192,8 @@ class Results(Record):
                 f"these results mix {self.link_kind} and {later.link_kind}: report them apart"
             )
         for name, scenario in later.scenarios.items():
-            if self.scenarios.setdefault(name, scenario) != scenario:
+            ours = self.scenarios.setdefault(name, scenario)
+            if ours != scenario.model_copy(update={"contenders": ours.contenders}):
                 raise BenchError(f"these results define {name!r} differently: report them apart")
         runs = {run.key: run for run in self.runs + later.runs}
         self.runs = list(runs.values())

@@ -113,6 +113,8 @@ def contenders_obstacle(contender: Contender, scenario: Scenario) -> str | None:
         return "its tunnel carries one upload here"
     if contender.name in relays.PROGRAMS and not relays.carries(contender.name, scenario):
         return "it cannot take the place of this scenario's proxy"
+    if contender.name == "forward" and (scenario.topology, scenario.workload) != ("sites", "bulk"):
+        return "it is the baseline of a bulk flow between two sites"
     if not contender.proxy_congestion and _OF_THE_PROXY & {scenario.topology, scenario.workload}:
         return "the scenario measures warpproxy itself"
     if contender.program and not find_program(contender.program):

@@ -3,12 +3,13 @@
 The site routes between the two, and is where a proxy runs.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from ipaddress import IPv4Network
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal
 
+from warpbench.closing import Closing
 from warpbench.errors import BenchError
 from warpbench.links import Branches, EmulatedLink, End, Link, NetemLink
 from warpbench.linkspec import MTU_BYTES, LinkSpec
@@ -50,7 +51,7 @@ def _join_by_veth(client: End, site: End) -> None:
     client.bring_up()
 
 
-class Testbed:
+class Testbed(Closing):
     """Call `link.start()` before sending. The site's devices are lan0 and wan0."""
 
     __test__ = False  # its name looks like a test's to pytest
@@ -61,8 +62,6 @@ class Testbed:
         seed: int = 1,
         *,
         kind: LinkKind = "emulator",
-        delay_lines: Mapping[int, LinkSpec] | None = None,
-        other_links: Mapping[int, LinkSpec] | None = None,
         branches: Branches | None = None,
         warmup_s: float = WARMUP_S,
         mtu_bytes: int = MTU_BYTES,
@@ -74,7 +73,7 @@ class Testbed:
 
         `near` is a link between the first client and the site, which starts with `link`.
         """
-        branches = branches or Branches.by_port(delay_lines, other_links)
+        branches = branches or Branches()
         if kind == "netem" and mtu_bytes != MTU_BYTES:
             raise BenchError(f"netem is set up for an MTU of {MTU_BYTES}: use --link emulator")
         if kind == "netem" and near:
@@ -150,9 +149,3 @@ class Testbed:
 
     def close(self) -> None:
         self._resources.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -42,7 +42,7 @@ class Trial:
     def estimate_s(self) -> float:
         scenario = self.scenario
         proxies = scenario.senders + scenario.both_ends + (scenario.topology != "site")
-        starts_s = 0.5 + proxies * bool(self.contender.proxy_congestion)
+        starts_s = 0.7 + proxies * bool(self.contender.proxy_congestion)
         return scenario.duration_s + starts_s + _EXTRA_S.get(scenario.workload, 0)
 
     def result(self, figures: Mapping[str, float] | Figures) -> Run:

@@ -81,7 +81,8 @@ def test_the_worst_row_is_computed_and_two_builds_are_both_named(simulated):
     results.save(Path("raw/recorded/runs.json.gz"))
     invoke()
     assert (
-        "worst of 2, at 0.25x the better speed: `other` | 8 Mbit/s" in Path("README.md").read_text()
+        "worst of 2 scenarios, at 0.25x the better speed: `other` | 8 Mbit/s"
+        in Path("README.md").read_text()
     )
     assert all(
         commit in Path("docs/benchmarks.md").read_text() for commit in ("1111111", "2222222")

@@ -145,7 +145,7 @@ def test_markdown_sets_the_contenders_side_by_side():
     runs = run(goodput=80, drop_pct=2), run(seed=2, goodput=90), run("bbr", queue_p95_ms=30)
     lines = render_markdown(comparison_table(results(*runs, goodput=86))).splitlines()
     assert lines[-1] == (
-        "| row | Mbit/s | 90, 30, 0.00 | 85 (80-90), 0, 1.00 | missed: goodput 85 \\< 86 |"
+        "| row | Mbit/s | 90, 30 ms, 0.0% | 85 (80-90), 0 ms, 1.0% | missed: goodput 85 \\< 86 |"
     )
     assert len({line.count("|") for line in lines[2:]}) == 1
 

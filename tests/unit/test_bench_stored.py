@@ -68,6 +68,7 @@ def test_cases_are_judged_by_the_scenarios_of_their_names():
         "extra_bytes_pct 10.1 <= 15",
         "goodput_mbps / cubic 0.801 < 0.98",
     ]
+    assert judged("scale-out.json")[0] == "goodput 32.9 < 45"
     assert sum(map(summary.is_doubtful, Results.load(SECOND / "packets.json").runs)) == 1
 
 

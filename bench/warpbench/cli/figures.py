@@ -29,7 +29,7 @@ def _of(bundled: str, rows: str, duration_s: float | None = None) -> Choice:
     return Choice(bundled, rows.split(), ["cubic,bbr,warp"], duration_s=duration_s, gateway=True)
 
 
-_RECORDED = "starlink starlink-outages private-5g mmwave-uplink wifi-* lte-verizon-short"
+_RECORDED = "starlink starlink-outages starlink-far-origin private-5g mmwave-uplink wifi-* lte-*"
 _STRESS = "reorder-loss clean cross-bursts beside-cubic down-reorder-cubic"
 _PACKETS = "wireguard gtp pair-wireguard pair-quic pair-voice"
 _RELAY = "bulk-1 bulk-1-captured round-trip connections connections-captured"
@@ -39,11 +39,11 @@ _FRESH = Choice(contenders=["cubic,bbr,warp"], seeds=["1"], duration_s=10, rando
 SECTIONS = {
     "recorded": Section(_of("recorded", _RECORDED)),
     "workloads": Section(_of("messages", "bursts-clean bursts-shallow mix-jitter calls-loss")),
+    "training": Section(_of("training", "allreduce-clean allreduce-wander"), jobs=1),
     "scorecard": Section(_of("scorecard", _STRESS, 12)),
     "random": Section(replace(_FRESH, random_count=10)),
     "crowds": Section(replace(_FRESH, crowd_count=5)),
-    "training": Section(_of("training", "allreduce-clean allreduce-wander"), jobs=1),
-    "packets": Section(Choice("packets", _PACKETS.split(), duration_s=8)),
+    "packets": Section(Choice("packets", _PACKETS.split(), duration_s=12)),
     "relay": Section(Choice("relay", _RELAY.split()), jobs=1),
     # For scripts/plot_run.py.
     "controller": Section(Choice(None, ["jitter-and-steps"], ["warp"], seeds=["1"]), 1, True),

@@ -99,7 +99,9 @@ def _play(
 ) -> None:
     names = options.parse_contenders(contenders) or (*DIRECT, JUDGED)
     link = LinkSpec.parse(_NETWORKS[network])
-    base = Scenario(topology="cluster", link=link, contenders=tuple(names), **job)
+    base = Scenario(topology="cluster", link=link, workload="allreduce").changed(
+        {"contenders": names, **job}
+    )
     changes = {
         "seconds": max(seconds, 0.05),
         **options.parse_pairs("--set", options.split_words(settings)),

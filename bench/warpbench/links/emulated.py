@@ -6,7 +6,6 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Self
 
 from warpbench._emulator import Emulator
 from warpbench.links.devices import open_device
@@ -30,27 +29,13 @@ class Branches:
     far_links: Mapping[int, LinkSpec] = field(default_factory=dict)
     routes: Mapping[int, tuple[int, int]] = field(default_factory=dict)
 
-    @classmethod
-    def by_port(
-        cls, delay_lines: Mapping[int, LinkSpec] | None, other_links: Mapping[int, LinkSpec] | None
-    ) -> Self:
-        delay_lines, other_links = delay_lines or {}, other_links or {}
-        routes = {port: (0, lane) for lane, port in enumerate(delay_lines, 1)}
-        routes |= {port: (index, 0) for index, port in enumerate(other_links, 1)}
-        return cls(list(other_links.values()), list(delay_lines.values()), routes=routes)
-
     @property
     def specs(self) -> list[LinkSpec]:
         return [*self.links, *self.lanes, *self.far_links.values()]
 
 
 class EmulatedLink(Link):
-    """Data flows from `near` to `far`. Nothing passes before start() or after stop().
-
-    TCP to a far port in `delay_lines` shares the bottleneck but has its own delay line and loss.
-    TCP to a far port in `other_links` crosses a link of its own. `branches` can say more, and
-    replaces both.
-    """
+    """Data flows from `near` to `far`. Nothing passes before start() or after stop()."""
 
     def __init__(
         self,
@@ -59,13 +44,11 @@ class EmulatedLink(Link):
         near: End,
         far: End,
         *,
-        delay_lines: Mapping[int, LinkSpec] | None = None,
-        other_links: Mapping[int, LinkSpec] | None = None,
         branches: Branches | None = None,
         warmup_s: float = WARMUP_S,
     ) -> None:
         super().__init__()
-        branches = branches or Branches.by_port(delay_lines, other_links)
+        branches = branches or Branches()
         self._bottlenecks = link_pairs(
             [spec, *branches.links],
             seed,

@@ -1,7 +1,7 @@
 """What every kind of link has in common."""
 
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from warpbench._queue_log import QueueLog
+from warpbench.closing import Closing
 from warpbench.linkspec import MTU_BYTES, QueueInterval
 from warpbench.namespaces import Namespace
 
@@ -85,7 +86,7 @@ class LinkReport(Record):
         return self.lag is not None and self.lag.fell_behind
 
 
-class Link(ABC):
+class Link(Closing):
     """Time zero, from which steps, outages and the warm-up count, is the call to start()."""
 
     def __init__(self) -> None:
@@ -106,9 +107,3 @@ class Link(ABC):
 
     def close(self) -> None:
         self._resources.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -9,7 +9,7 @@ from warpbench.contenders import DIRECT, JUDGED
 from warpbench.errors import BenchError
 from warpbench.links.random_links import is_drawn
 from warpbench.report import summary
-from warpbench.report.markdown import comparison_table, render_markdown
+from warpbench.report.markdown import comparison_table, render_markdown, with_range
 from warpbench.report.plot import render_plot
 from warpbench.report.summary import Summary, number
 from warpbench.report.targets import main_figure, of_better_baseline
@@ -63,7 +63,7 @@ def rewrite(checkout: Path, sections: Sections) -> list[str]:
         return f"{found[1]}\n{blocks[found[2]]}\n{found[3]}" if found[2] in blocks else found[0]
 
     files = {path: _BLOCK.sub(fill, text) for path, text in pages.items()}
-    if (plotted := _together(sections, "recorded", "workloads")) and _ratios(plotted):
+    if plotted := _plotted(sections):
         files[checkout / PLOT] = render_plot(plotted)
     for path, text in files.items():
         try:
@@ -78,13 +78,14 @@ def _blocks(sections: Sections) -> Iterator[tuple[str, str]]:
     for name in TABLES:
         if results := sections.get(name):
             table = render_markdown(comparison_table(results, title=""))
-            yield name, table + (f"\n{_means(results)}\n" if name == "recorded" else "")
+            yield name, table + "".join(f"\n{line}\n" for line in _remarks(name, results))
     if drawn := _together(sections, *_DRAWN):
         yield "random", _drawn(drawn)
     compared = _together(sections, "recorded", "workloads", "scorecard", "training", *_DRAWN)
     if compared and (table := render_markdown(_headline(compared))):
+        plot = f"\n![Speed and queue beside CUBIC and BBR]({PLOT})\n" if _plotted(sections) else ""
         note = "Each cell gives the median, and then the p95 of the queue at the bottleneck."
-        yield "headline", f"{table}\n{note} [Ranges, drops and method](docs/benchmarks.md).\n"
+        yield "headline", f"{table}\n{note} [Ranges, drops and method](docs/benchmarks.md).\n{plot}"
 
 
 def _together(sections: Sections, *names: str) -> Results | None:
@@ -92,6 +93,11 @@ def _together(sections: Sections, *names: str) -> Results | None:
     scenarios = {name: row for results in found for name, row in results.scenarios.items()}
     runs = [run for results in found for run in results.runs]
     return found[0].model_copy(update={"scenarios": scenarios, "runs": runs}) if found else None
+
+
+def _plotted(sections: Sections) -> Results | None:
+    results = _together(sections, "recorded", "workloads")
+    return results if results and _ratios(results) else None
 
 
 def _build(sections: Sections) -> str:
@@ -117,11 +123,14 @@ def _ratios(results: Results) -> dict[str, float]:
     return {name: ratio for name, ratio in ratios.items() if ratio is not None}
 
 
-def _means(results: Results) -> str:
+def _remarks(section: str, results: Results) -> Iterator[str]:
     rate, queue = (summary.mean_of_bbr(results, key) for key in ("goodput_mbps", "queue_p95_ms"))
-    if rate is None or queue is None:
-        return "BBR was not measured beside warp."
-    return f"In the geometric mean, warp has {rate:.2f} of BBR's rate and {queue:.2f} of its queue."
+    if section == "recorded" and rate and queue:
+        yield f"Geometric means: warp has {rate:.2f} of BBR's rate and {queue:.2f} of its queue."
+    costs = ("connections-captured", "connection_cpu_us"), ("bulk-1-captured", "cpu_s_per_gb")
+    us, s = (with_range(results.runs_of(row).get(JUDGED, []), figure) for row, figure in costs)
+    if us and s:
+        yield f"A gateway spends {us} µs of CPU on a connection, and {s} s on a gigabyte."
 
 
 def _drawn(results: Results) -> str:
@@ -138,13 +147,9 @@ def _headline(results: Results) -> Summary:
     rows = [(name, label) for name, label in _HEADLINES.items() if name in results.scenarios]
     if ratios := _ratios(results):
         worst = min(ratios, key=ratios.__getitem__)
-        which = "a random scenario" if is_drawn(worst) else f"`{worst}`"
-        rows.append(
-            (
-                worst,
-                f"Our worst of {len(ratios)}, at {ratios[worst]:.2f}x the better speed: {which}",
-            )
-        )
+        which = "a random draw" if is_drawn(worst) else f"`{worst}`"
+        label = f"Our worst of {len(ratios)} scenarios, at {ratios[worst]:.2f}x the better speed"
+        rows.append((worst, f"{label}: {which}"))
     table = Summary("", ["", "CUBIC", "BBR", "warpproxy"], text_columns=1)
     for name, label in rows:
         runs, (figure, is_rate) = results.runs_of(name), main_figure(results.scenarios[name])

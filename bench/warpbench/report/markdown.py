@@ -8,7 +8,7 @@ from warpbench.report.targets import check_targets, main_figure
 from warpbench.results import Results, Run, median_figure
 from warpproxy.cli.program import printable
 
-LEGEND = "Each cell: the median (the seeds' range), and then the queue's p95 in ms and drops in %."
+LEGEND = "Each cell: the median (the seeds' range), the queue's p95, and the drops."
 
 
 def comparison_table(results: Results, title: str = LEGEND) -> Summary:
@@ -33,10 +33,10 @@ def with_range(runs: Sequence[Run], figure: str) -> str:
 
 
 def _outcome(runs: Sequence[Run], figure: str) -> str:
-    parts = [with_range(runs, figure), number(median_figure(runs, "queue_p95_ms"))]
-    return ", ".join(filter(None, [*parts, cell(runs, "drop_pct")])) + "!" * any(
-        map(is_doubtful, runs)
-    )
+    parts = [with_range(runs, figure)]
+    for key, form in ("queue_p95_ms", "{:.0f} ms"), ("drop_pct", "{:.1f}%"):
+        parts += [] if (value := median_figure(runs, key)) is None else [form.format(value)]
+    return ", ".join(parts) + "!" * any(map(is_doubtful, runs))
 
 
 def _targets(results: Results, name: str) -> str:

@@ -13,7 +13,6 @@ from warpbench.results import Results, Run, median_figure
 
 _PANEL, _GAP, _ROW, _TOP, _CHARACTER = 330, 40, 34, 78, 7
 _COLOURS = {"cubic": "#8a94a3", "bbr": "#d98200", JUDGED: "#1f62d9"}
-_STEPS = (1, 2, 5)
 
 #: By scenario and contender: each seed's value, and whether one of them is doubtful.
 Marks = dict[tuple[str, str], tuple[list[float], bool]]
@@ -61,16 +60,18 @@ def _values(runs: Sequence[Run], figure: str, least: float = 1e-9) -> list[float
 
 
 def _panel(marks: Marks, names: Sequence[str], left: int, title: str, unit: str) -> Iterator[str]:
-    """On a logarithmic axis."""
+    """Times have a logarithmic axis, and multiples a linear one."""
     every = [value for values, _ in marks.values() for value in values] or [1]
-    least, most = min(every) / 1.2, max(every) * 1.2
+    is_time, most = unit == " ms", max(every) * 1.1
+    scale, least = (math.log, min(every) / 1.2) if is_time else (float, 0)
 
     def x(value: float) -> float:
-        return round(left + _PANEL * math.log(value / least) / math.log(most / least), 1)
+        part = (scale(value) - scale(least)) / (scale(most) - scale(least))
+        return round(left + _PANEL * part, 1)
 
     yield _text(left + _PANEL / 2, _TOP - 28, title, 'font-weight="bold"')
-    steps = _STEPS if most / least < 300 else (1,)
-    for tick in (step * 10.0**power for power in range(-4, 6) for step in steps):
+    step = 0.25 if most < 2 else math.ceil(most / 5) / 2
+    for tick in (10**n if is_time else step * n for n in range(11)):
         if least <= tick <= most:
             yield f'<path d="M{x(tick)},{_TOP}v{_ROW * len(names)}" stroke="#d5dae2"/>'
             yield _text(x(tick), _TOP - 6, f"{tick:g}{unit}", 'font-size="11"')

@@ -9,8 +9,8 @@ bottleneck and one delay line, as the link's description says.
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Self
 
+from warpbench.closing import Closing
 from warpbench.contenders import Contender
 from warpbench.links import EmulatedLink, End
 from warpbench.linkspec import LinkSpec
@@ -31,7 +31,7 @@ class Host:
     router_address: str
 
 
-class Cluster:
+class Cluster(Closing):
     """What is sent to the rank `behind_link` crosses that rank's link too, in reverse."""
 
     def __init__(
@@ -100,12 +100,6 @@ class Cluster:
 
     def close(self) -> None:
         self._resources.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 class RankHosts(Network):

@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable, Sequence
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
+from warpbench.closing import Closing
 from warpbench.errors import BenchError
 from warpbench.namespaces import Namespace
 from warpbench.topologies.cluster import DEVICE, Cluster
@@ -26,7 +27,7 @@ def torch_obstacle() -> str | None:
     return "PyTorch is not installed: run pip install '.[training]' in warpproxy's checkout"
 
 
-class Ranks:
+class Ranks(Closing):
     """One process on each host. Rank 0, the master, may come up later than the rest."""
 
     def __init__(self, cluster: Cluster, arguments: Sequence[str], master_delay_s: float = 0):
@@ -93,12 +94,6 @@ class Ranks:
             process.kill()
             process.join()
         self._directory.cleanup()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def _run_rank(

@@ -5,8 +5,9 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from http.client import HTTPException
 from statistics import fmean
-from typing import Any, Self
+from typing import Any
 
+from warpbench.closing import Closing
 from warpbench.errors import BenchError
 from warpbench.links import Link, netlink
 from warpbench.links.link import INTERVAL_S
@@ -17,7 +18,7 @@ from warpbench.results import PathSample, SenderSample
 _LEFT_OUT = {"peer", "diagnosis", "straggler"}
 
 
-class Sampler:
+class Sampler(Closing):
     """Samples at the end of each of the link's intervals, on a thread, until it is closed.
 
     Each proxy comes with the peer whose path is kept. `every_verdict` keeps the others' verdicts.
@@ -84,9 +85,6 @@ class Sampler:
             }
             self.paths.append(PathSample(time_s=time_s, proxy=index, **fields))
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._closed.set()
         self._thread.join()

@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Self
 
+from warpbench.closing import Closing
 from warpbench.errors import BenchError
 from warpbench.links import Link
 from warpbench.links.link import INTERVAL_S
@@ -67,7 +67,7 @@ class Received:
     interval_bytes: Counter[int] = field(default_factory=Counter)
 
 
-class Traffic:
+class Traffic(Closing):
     """Owns a run's sockets and threads. Whatever goes wrong before close() is in `problems`."""
 
     def __init__(self, link: Link, seed: int) -> None:
@@ -318,9 +318,3 @@ class Traffic:
                 self._threads = [thread for thread in self._threads if thread.is_alive()]
         while self._sockets:
             self._sockets.pop().close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

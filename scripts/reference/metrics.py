@@ -8,21 +8,21 @@ import importlib
 import inspect
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from unittest.mock import MagicMock
 
 from prometheus_client import Metric
 from prometheus_client.registry import Collector
 
-import warpproxy
-from scripts.reference.text import bullets
-
-_PACKAGE = Path(warpproxy.__file__).parent
+from scripts.reference.text import PACKAGE, bullets
+from warpproxy.admin.bottleneck_metrics import MOST_SERIES
 
 
 def section() -> Iterator[str]:
     yield "## Metrics"
-    yield "The usual `process_*` metrics are served too."
+    yield (
+        "The usual `process_*` metrics are served too. `path` numbers the paths to one peer from "
+        f"0. `bottleneck` is a place among the {MOST_SERIES} with the most paths, and not an id."
+    )
     yield bullets(_entry(family) for family in sorted(_families(), key=lambda each: each.name))
 
 
@@ -34,8 +34,8 @@ def _entry(family: Metric) -> str:
 
 
 def _families() -> Iterator[Metric]:
-    for file in _PACKAGE.rglob("*metrics.py"):
-        name = ".".join(file.relative_to(_PACKAGE.parent).with_suffix("").parts)
+    for file in PACKAGE.rglob("*metrics.py"):
+        name = ".".join(file.relative_to(PACKAGE.parent).with_suffix("").parts)
         families = [family for each in _collectors(name) for family in each.collect()]
         named = set(re.findall(r'"(warpproxy_\w+)"', file.read_text()))
         if missing := named - {family.name for family in families}:

@@ -1,7 +1,10 @@
-"""From docstrings to Markdown."""
+"""From the source's text to Markdown."""
 
 import inspect
 from collections.abc import Iterable
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[2] / "warpproxy"
 
 
 def first_paragraph(text: str | None) -> str:

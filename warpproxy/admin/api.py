@@ -181,8 +181,13 @@ class Api:
         return web.json_response({"id": path.id, "peer": path.peer, "samples": recent})
 
     async def act(self, request: web.Request) -> web.Response:
-        """`GET /api/v1/coverage` counts outcomes. `POST /api/v1/drain` and `/api/v1/resume` stop
-        and resume capture."""
+        """The routes that components add.
+
+        `/api/v1/coverage`: Connections and bytes carried, and why the rest went direct.
+        `/api/v1/packets`: Downloads, tunnels and pairs, or what `--observe-only` sees.
+        `POST /api/v1/drain`: Stops capture.
+        `POST /api/v1/resume`: Resumes it.
+        """
         view = self._runtime.admin_views.get(request.match_info["action"])
         if view is not None and request.method == "GET":
             return web.json_response(await view())

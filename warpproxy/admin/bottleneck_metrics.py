@@ -36,7 +36,7 @@ class BottleneckCollector(Collector):
         survey = self._link.survey()
         is_full = survey.uplink.state is UplinkState.FULL
         yield GaugeMetricFamily("warpproxy_uplink_full", "1 while the uplink is full.", is_full)
-        counts = GaugeMetricFamily("warpproxy_bottlenecks", "Bottlenecks.", labels=["state"])
+        counts = GaugeMetricFamily("warpproxy_bottlenecks", "Known bottlenecks.", labels=["state"])
         for state, count in Counter(each.state for each in survey.bottlenecks.values()).items():
             counts.add_metric([state], count)
         yield counts

@@ -75,7 +75,8 @@ class _ProxyCollector(Collector):
         yield _gauge("flows", "Open flows.", stats.flows)
         yield _gauge("max_flows", "The limit on open flows.", stats.max_flows)
         yield _counter("flows_opened", "Flows opened.", stats.flows_opened)
-        yield _counters("flows_ended", "Flows ended.", "outcome", stats.flows_ended)
+        endings = "Flows ended: closed, reset, timeout, dial_failed, handed_over or let_go."
+        yield _counters("flows_ended", endings, "outcome", stats.flows_ended)
         yield _counters(
             "flows_refused", "Connections refused or bypassed at a limit.", "limit", refused
         )

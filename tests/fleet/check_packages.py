@@ -142,7 +142,9 @@ def test_the_deb_restarts_version_0_2_0_and_the_unit_outlives_a_crash(machine, n
     assert network.site.run("ip rule") == rules
     assert "Traceback" not in machine.run("journalctl --no-pager --unit warpproxy")
     ends = first_connection(network)
-    machine.run("systemctl reload warpproxy")
+    machine.run(f"echo 'nonsense = 1' >>{CONFIG}")
+    assert not machine.succeeds("systemctl reload warpproxy")
+    machine.run(f"sed -i /nonsense/d {CONFIG} && systemctl reload warpproxy")
 
     killed_pid = main_pid(machine)
     machine.run(f"kill -KILL {killed_pid}")

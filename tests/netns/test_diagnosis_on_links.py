@@ -19,7 +19,7 @@ def _ebpf():
     require_root()
 
 
-@pytest.mark.parametrize("name", ["clean", "tokens", "rivals"])
+@pytest.mark.parametrize("name", list(SITES))
 def test_the_answer_comes_and_stays(name):
     site = SITES[name]
     with running(site) as proxy:

@@ -17,7 +17,6 @@ from warpproxy.errors import WarpproxyError
 NEEDS_NET_ADMIN = "nftables needs CAP_NET_ADMIN: run as root, or grant it"
 
 _OUTPUT_JSON = 1 << 4
-_OUTPUT_TERSE = 1 << 11
 # The library waits with select(), which aborts on a descriptor from here on.
 _FD_SETSIZE = 1024
 
@@ -56,10 +55,6 @@ class Nftables:
                 self.run(script)
             finally:
                 self._library.nft_ctx_set_dry_run(self._context, False)
-
-    def rules_as_text(self) -> str:
-        """The whole ruleset without its sets' elements. Only text shows what iptables' rules do."""
-        return self._execute("list ruleset", _OUTPUT_TERSE)
 
     def listing(self, command: str) -> list[dict[str, Any]]:
         """What a `list` command shows: entries such as {"rule": ...}."""

@@ -134,6 +134,13 @@ def test_a_finding_gives_its_evidence(changes, evidence):
     assert evidence in finding(judged(make_path(1, **changes)))
 
 
+def test_a_finding_accounts_for_all_the_loss_that_is_shown_beside_it():
+    entry = judged(make_path(1, **FULL))
+    entry = replace(entry, recent=replace(entry.recent, loss_ratio=0.05))
+    assert finding(entry).endswith("A full buffer drops 5.0% of the packets.")
+    assert finding(replace(entry, diagnosis=Diagnosis.UNKNOWN)).startswith("Not clear yet")
+
+
 def test_only_warp_claims_to_act():
     path = judged(make_path(1, **JITTERY))
     assert "rides it out" in action(path, Sender("warp"))

@@ -7,6 +7,9 @@ from warpproxy.diagnosis.paths import NOTABLE_LOSS_RATIO, QUEUED, Diagnosis
 from warpproxy.diagnosis.ranking import RankedPath
 from warpproxy.diagnosis.units import duration, percent, rate
 
+_SILENT_ON_OVERFLOW = (Diagnosis.HEALTHY, Diagnosis.FULL, Diagnosis.JITTER, Diagnosis.LOSS)
+_NOTABLE_OVERFLOW_RATIO = 0.01
+
 
 @dataclass(frozen=True, slots=True)
 class Sender:
@@ -17,6 +20,13 @@ class Sender:
 
 
 def finding(entry: RankedPath) -> str:
+    words, overflow_ratio = _cause(entry), entry.recent.overflow_ratio
+    if entry.diagnosis in _SILENT_ON_OVERFLOW and overflow_ratio >= _NOTABLE_OVERFLOW_RATIO:
+        return f"{words} A full buffer drops {percent(overflow_ratio)} of the packets."
+    return words
+
+
+def _cause(entry: RankedPath) -> str:
     recent = entry.recent
     base, queue = duration(recent.base_rtt_us), duration(recent.queue_us)
     jitter, delivery = duration(recent.jitter_us), rate(recent.delivery_rate_bps)

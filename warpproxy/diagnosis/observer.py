@@ -186,7 +186,7 @@ class Observer:
             patience_s = 0
         if self._uplink_state.offer(uplink.state, now_s, patience_s) is uplink.state:
             self._uplink = uplink
-        # The paths have been patient already. What is left to wait for is which peers share a fault.
+        # The paths have been patient already. We wait only to learn which peers share a fault.
         is_over = trouble.scope is Scope.NONE and self._trouble.gist[1] in FAULTS
         peers = {entry.status.peer for entry in survey.paths if entry.is_busy_outside}
         if is_over or (self._trouble.scope is Scope.NONE and trouble.peers == len(peers)):

@@ -146,7 +146,7 @@ def test_key_files_of_both_versions_open(tmp_path):
         ("".join(f"{number:064x}\n" for number in range(257)), "has 257"),
         (f"{KEY.secret.hex()} {KEY.secret.hex()}", "bad name"),
         ("version 3", "upgrade"),
-        ("#" * 70_000, "64 KiB"),
+        pytest.param("#" * (2 << 20), "1 MiB", id="huge"),
     ],
     ids=range(6),
 )

@@ -90,7 +90,7 @@ def _client(admin: str | None, token_file: str | None, config: Path | None) -> "
 
 
 def _read_addresses(file: Path) -> list[str]:
-    from warpproxy.config.file import read_limited
+    from warpproxy.config.limited import read_limited
 
     lines = read_limited(file, str(file)).decode("utf-8-sig", "replace").splitlines()
     addresses = [address for line in lines if (address := line.partition("#")[0].strip())]

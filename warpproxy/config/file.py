@@ -7,10 +7,10 @@ import unicodedata
 from pathlib import Path
 from typing import Any
 
+from warpproxy.config.limited import read_limited
 from warpproxy.config.root import FORMAT_VERSION
 from warpproxy.errors import WarpproxyError
 
-MAX_FILE_BYTES = 1 << 20
 #: The parser's time grows with the square of a key's parts. No setting has more than two.
 _MOST_KEY_PARTS = 16
 # Strings and comments, in the order in which TOML tells them apart. One may lack its end.
@@ -20,18 +20,6 @@ _FREE_TEXT = re.compile(
     re.DOTALL,
 )
 _DEEP_KEY = re.compile(rf"(?:\.[\w \t-]*+){{{_MOST_KEY_PARTS}}}")
-
-
-def read_limited(path: Path, name: str) -> bytes:
-    """`name` is what to call the file if it cannot be read."""
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise WarpproxyError(f"cannot read {name}: {error.strerror}") from None
-    if len(raw) > MAX_FILE_BYTES:
-        raise WarpproxyError(f"{path} is over the limit of 1 MiB: is it the right file?")
-    return raw
 
 
 def read_file(path: Path) -> dict[str, Any]:

@@ -8,10 +8,12 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from warpproxy.config.limited import read_limited
+from warpproxy.errors import WarpproxyError
+
 FORMAT_VERSION = 2
 MAX_KEYS = 256
 NAME_RULE = "use up to 63 letters, digits, dots, dashes and underscores"
-_MAX_FILE_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,9 @@ def is_key_name(text: str) -> bool:
 def read_keys(path: Path) -> list[PairKey]:
     """In the file's order. Raises ValueError, in words that never show a key."""
     try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ValueError(f"cannot read the key file {path}: {error.strerror}") from None
-    if len(data) > _MAX_FILE_BYTES:
-        raise ValueError(f"{path} is over 64 KiB: name a file made with `warpproxy keygen`")
+        data = read_limited(path, f"the key file {path}")
+    except WarpproxyError as error:
+        raise ValueError(str(error)) from None
     keys = []
     for number, line in enumerate(data.decode("utf-8", "replace").splitlines(), 1):
         match line.removeprefix("\ufeff").partition("#")[0].split():

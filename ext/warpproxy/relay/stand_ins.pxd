@@ -6,6 +6,7 @@ from libc.string cimport memset
 
 cimport warpproxy.capture.splice as splice
 cimport warpproxy.relay.linux as linux
+from warpproxy.packets.wire cimport fold, sum_words
 from warpproxy.relay.linux cimport htonl, htons
 from warpproxy.relay.model cimport Splice
 
@@ -74,12 +75,7 @@ cdef inline uint32_t leg_address(Splice *shared, splice.flow *flow, int side) no
 
 
 cdef inline uint16_t checksum(const void *data, size_t length, uint32_t total) noexcept nogil:
-    cdef const uint8_t *octets = <const uint8_t *>data
-    cdef size_t at
-    for at in range(0, length, 2):
-        total += octets[at] << 8 | octets[at + 1]
-    total = (total & 0xffff) + (total >> 16)
-    return htons(<uint16_t>~(total + (total >> 16)))
+    return htons(<uint16_t>~fold(total + sum_words(<const uint8_t *>data, length)))
 
 
 cdef inline void write_ip(

@@ -4,14 +4,14 @@ cimport cython
 from cpython.object cimport PyObject
 from libc.errno cimport ENOENT
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, nanosleep, timespec
 from posix.uio cimport iovec
 
 cimport warpproxy.packets.linux as linux
 from warpproxy.packets._kernel cimport HEADER_BYTES, KernelOutput
 from warpproxy.packets._stage cimport QUEUE, SAMPLE, Arrival, Stage, Ticket
 from warpproxy.packets.linux cimport NLA_ALIGN, mmsghdr, nlattr, nlmsgerr, nlmsghdr, pollfd
-from warpproxy.packets.wire cimport NS_PER_MS, NS_PER_S, load16, load32
+from warpproxy.packets.wire cimport NS_PER_MS, NS_PER_S, NS_PER_US, load16, load32
 
 
 cpdef enum:
@@ -23,6 +23,10 @@ cdef enum:
     # A copied packet and its attributes.
     MESSAGE_BYTES = 10240
     HEARTBEAT_MS = 100
+    # Waking costs more than a packet does. While a patient stage's packets come this closely, the
+    # loop lets a few gather before it reads again, as a network card does with its interrupts.
+    BUSY_GAP_US = 50
+    GATHER_US = 100
 
 
 cdef int64_t clock_ns() noexcept nogil:
@@ -41,6 +45,9 @@ cdef class Loop:
     cdef mmsghdr _messages[BATCH]
     cdef iovec _vectors[BATCH]
     cdef uint32_t _buffers[BATCH][MESSAGE_BYTES >> 2]
+    cdef int64_t _received_ns
+    cdef int _patient_count
+    cdef bint _is_gathering
     # When the loop last came round.
     cdef readonly int64_t heartbeat_ns
 
@@ -87,7 +94,11 @@ cdef class Loop:
 
     cdef bint _wait(self, int64_t until_ns) noexcept nogil:
         """Returns false when told to stop."""
-        cdef timespec timeout = timespec(0, max(until_ns - clock_ns(), 0))
+        cdef timespec timeout = timespec(0, GATHER_US * NS_PER_US)
+        if self._is_gathering:
+            self._is_gathering = False
+            nanosleep(&timeout, NULL)
+        timeout.tv_nsec = max(until_ns - clock_ns(), 0)
         linux.ppoll(self._watched, 2, &timeout, NULL)
         return self._watched[1].revents == 0
 
@@ -98,6 +109,8 @@ cdef class Loop:
         cdef int64_t now_ns = clock_ns()
         cdef const uint8_t *at
         cdef uint32_t left_bytes, size_bytes
+        cdef int64_t busy_count = (now_ns - self._received_ns) // (BUSY_GAP_US * NS_PER_US)
+        self._received_ns, self._patient_count = now_ns, 0
         for index in range(count):
             at, left_bytes = <const uint8_t *>self._buffers[index], self._messages[index].msg_len
             while left_bytes >= HEADER_BYTES:
@@ -108,6 +121,7 @@ cdef class Loop:
                 size_bytes = min(NLA_ALIGN(size_bytes), left_bytes)
                 at += size_bytes
                 left_bytes -= size_bytes
+        self._is_gathering = self._patient_count > busy_count and count < BATCH
 
     cdef void _dispatch(self, int64_t now_ns, const uint8_t *message, uint32_t size) noexcept nogil:
         cdef Ticket ticket = Ticket(0, load16(message + HEADER_BYTES - 2))
@@ -151,6 +165,7 @@ cdef class Loop:
     cdef void _hand_to_stage(self, int64_t now_ns, const Arrival *arrival) noexcept nogil:
         cdef PyObject *stage = self._stages[arrival.ticket.queue % MAX_STAGES]
         if stage != NULL:
+            self._patient_count += (<Stage>stage).is_patient
             (<Stage>stage).lock()
             (<Stage>stage).on_packet(now_ns, arrival)
             (<Stage>stage).unlock()

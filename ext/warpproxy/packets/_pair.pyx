@@ -96,6 +96,7 @@ cdef class Pair(Stage):
         double max_repair_ms,
     ):
         self._channel, self._door = Channel(output, *sodium), door
+        self.is_patient = True
         self._repair = Repair(output, self._channel, max_hold_ms, max_repair_ms)
         self._outflows, self._inflows = Outflows(self._channel), Inflows(output, self._repair)
 

@@ -63,6 +63,8 @@ cdef class Stage:
     # Queued packets that the kernel dropped before their verdict. It drops all of them whenever a
     # netfilter hook is removed, as in a firewall's reload.
     cdef readonly uint64_t flushed_packets
+    # A fraction of a millisecond is nothing to its packets, so a busy loop may let them gather.
+    cdef bint is_patient
     cdef pthread_mutex_t _mutex
 
     # Whoever calls the others, or reads a field, holds the lock, and runs no Python code meanwhile.

@@ -62,7 +62,7 @@ class Gateway:
         self.partners = Partners(self.stage, greeter, keys, {4: -1, 6: -1}, PORT, self._greet)
         self.fate, self.rewrite = lambda _: 20, lambda packet: packet
         self.due_ns, self.queued, self.messages, self.arrivals = 0, {}, [], []
-        self.is_alive = True
+        self.is_alive, self.queues_from_ns = True, 0
         world.gateways.append(self)
         world.route(address, self)
 
@@ -80,7 +80,13 @@ class Gateway:
         self.feed(packet, Inlet.OUTBOUND, Source.SAMPLE)
 
     def receive(self, packet):
-        self.feed(packet, Inlet.CHANNEL if ports_of(packet)[1] == PORT else Inlet.INBOUND)
+        if ports_of(packet)[1] == PORT:
+            self.feed(packet, Inlet.CHANNEL)
+        elif self.world.now_ns >= self.queues_from_ns:
+            self.feed(packet, Inlet.INBOUND)
+        else:
+            self.arrivals.append((self.world.now_ns, packet))
+            self.feed(packet, Inlet.INBOUND, Source.SAMPLE)
 
     def feed(self, packet, inlet, source=Source.QUEUE, interface=1):
         if not self.is_alive:
@@ -99,8 +105,9 @@ class Gateway:
                 self._greet(*data, address.ipv4_mapped or address, subject[1], None)
                 continue
             packet = self.queued.pop(subject)
-            assert not (kind == "drop" and packet), "only messages may be dropped"
-            if kind == "replace" or packet:
+            if kind == "drop" and packet:
+                assert payload_of(packet) in map(payload_of, self.delivered), "a packet was lost"
+            elif kind == "replace" or packet:
                 self.arrivals.append((self.world.now_ns, packet or data[0]))
         self.output.events.clear()
 

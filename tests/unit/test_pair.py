@@ -132,17 +132,76 @@ def test_packets_that_are_all_alike_are_repaired_and_never_doubled(interval_ms):
     assert 1500 * 0.995 <= len(link.far.delivered) <= 1500
 
 
-def test_a_call_is_repaired_but_never_held_and_costs_less_than_a_frame():
+@pytest.mark.parametrize(("interval_ms", "extra_bytes"), [(10, 52), (20, 66), (60, 80)])
+def test_a_call_is_repaired_in_order_and_waits_only_for_a_repair(interval_ms, extra_bytes):
     link = Link(lossy(0.02))
-    link.warm_up(20)
+    link.warm_up(interval_ms)
     link.far.arrivals.clear()
     before = len(link.near.messages)
-    sent = link.stream(3000, 20, size=172)
-    assert len(set(link.payloads_since(sent))) >= 0.999 * len(sent)
+    sent = link.stream(3000, interval_ms, size=172)
+    delivered = link.payloads_since(sent)
+    assert len(set(delivered)) == len(delivered) >= 0.999 * len(sent)
+    # If both a packet and the next digest are lost, the loss is seen too late.
+    overtaken = sum(one > other for one, other in itertools.pairwise(delivered))
+    assert overtaken <= 0.1 * link.totals["repaired"]
     added_ms = link.added_ms()
-    assert added_ms[int(0.97 * len(added_ms))] == 0
-    assert added_ms[int(0.99 * len(added_ms))] <= 61
-    assert sum(map(len, link.near.messages[before:])) / len(sent) < 66
+    repair_ms = max(interval_ms, 20) + 41
+    assert sum(map(bool, added_ms)) <= link.totals["repaired"] * (1 + repair_ms / interval_ms)
+    assert added_ms[int(0.99 * len(added_ms))] <= repair_ms
+    assert sum(map(len, link.near.messages[before:])) / len(sent) < extra_bytes
+
+
+@pytest.mark.parametrize("late_ms", [55, 400, 1500])
+@pytest.mark.parametrize(("interval_ms", "size"), [(1, 1200), (20, 172)], ids=["bulk", "call"])
+def test_a_packet_that_comes_after_its_repair_is_not_delivered_again(late_ms, interval_ms, size):
+    link = Link(lossy(0.02))
+    link.warm_up(interval_ms, size=size)
+    late = link.datagram(size)
+    link.near.fate = lambda packet: 40 + interval_ms + late_ms if packet == late else 20
+    sent = link.stream(1, interval_ms, lambda: late) + link.stream(100, interval_ms, size=size)
+    link.run(late_ms + 200)
+    assert link.payloads_since(sent) == list(map(payload_of, sent))
+    assert late not in link.far.delivered, "the repair has another identification"
+    assert (link.totals["held_bytes"], link.far.queued) == (0, {})
+
+
+def test_the_first_repair_on_a_clean_link_waits_until_its_original_could_be_stopped():
+    link = Link()
+    link.far.queues_from_ns = float("inf")
+    link.warm_up()
+    late = link.datagram()
+    link.near.fate = lambda packet: 90 if packet == late else 20
+    link.far.queues_from_ns = link.now_ns + 100 * MS
+    sent = link.stream(1, make=lambda: late) + link.stream(300)
+    assert sorted(link.payloads_since(sent)) == list(map(payload_of, sent))
+    assert link.near.stage.totals()["resent"] == 1
+
+
+@pytest.mark.parametrize("is_partner_alive", [True, False])
+def test_a_payload_that_is_sent_again_after_its_repair_is_delivered_again(is_partner_alive):
+    link = Link(lossy(0.02))
+    link.warm_up()
+    again = link.datagram()
+    link.near.fate = dropping(again.__eq__)
+    link.near.send(again)
+    link.stream(100)
+    link.near.fate, link.near.is_alive = lambda _: 20, is_partner_alive
+    link.run(30)
+    link.near.send(again)
+    link.run(200)
+    assert len(link.payloads_since([again])) == 2
+
+
+@pytest.mark.parametrize("lost_count", [1, 2, 5])
+@pytest.mark.parametrize("interval_ms", [0.01, 3])
+def test_the_lost_tail_of_a_burst_is_repaired(lost_count, interval_ms):
+    link = Link(lossy(0.02))
+    link.warm_up(size=1200)
+    link.run(100)
+    burst = [link.datagram(1200) for _ in range(10)]
+    link.near.fate = dropping(burst[-lost_count:].__contains__)
+    link.stream(10, interval_ms, iter(burst).__next__)
+    assert link.payloads_since(burst) == list(map(payload_of, burst))
 
 
 def test_one_flows_repair_does_not_delay_another():
@@ -240,6 +299,21 @@ def test_a_payload_that_the_path_alters_is_not_doubled():
     assert sorted(payload_of(each)[:4] for each in link.far.delivered) == [
         number.to_bytes(4) for number in range(400)
     ]
+
+
+@pytest.mark.parametrize("is_rewritten", [False, True])
+def test_sip_is_repaired_until_the_path_is_seen_to_rewrite_it(is_rewritten):
+    link, turns = Link(lossy(0.03)), itertools.count()
+
+    def helper(packet):
+        if is_rewritten and next(turns) == 20:
+            return packets.udp(payload_of(packet)[:-1] + b"!", link.ends, (5000, 5060))
+        return packet
+
+    link.route(link.ends[1], link.far, helper, 5060)
+    link.warm_up(10, port=5060)
+    sent = link.stream(300, 10, port=5060)
+    assert (len(link.payloads_since(sent)) < len(sent)) == is_rewritten
 
 
 def test_a_partner_that_dies_loses_no_packet_and_delays_none_for_long():

@@ -10,9 +10,9 @@ from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_
 from libc.stdlib cimport labs
 from libc.string cimport memcmp, memcpy, memset
 
-from warpproxy.packets._channel cimport Session, closeness
+from warpproxy.packets._channel cimport Session, closeness, wants_order
 from warpproxy.packets._repair cimport PROVING_MATCHES, Inflow, Repair, Seen, note_look
-from warpproxy.packets._stage cimport QUEUE, Arrival, Output, Ticket
+from warpproxy.packets._stage cimport QUEUE, Arrival, Output
 from warpproxy.packets._table cimport Key, Table
 from warpproxy.packets.datagram cimport Datagram, hint_of, is_ipv4
 from warpproxy.packets.delay cimport offset_delay_us
@@ -104,6 +104,7 @@ cdef class Inflows:
     ) noexcept nogil:
         cdef Inflow *flow = self.arriving_as(now_ns, &datagram.key)
         cdef bint is_queued = arrival.source == QUEUE
+        cdef Seen seen
         if flow != NULL and flow.interface != arrival.interface:
             flow = NULL
         if flow == NULL or flow.proofs < PROVING_MATCHES or is_stale(flow, now_ns):
@@ -112,11 +113,11 @@ cdef class Inflows:
             )
             self._sighted += 1
         if flow != NULL and not is_sample:
-            note_look(flow, now_ns, datagram)
-            self._repair.on_packet(
-                flow,
-                Seen(datagram.hash, now_ns, arrival.ticket, datagram.size_bytes, is_queued, False),
+            seen = Seen(
+                datagram.hash, now_ns, arrival.ticket, datagram.size_bytes, is_held=is_queued,
+                is_excused=False, is_twin=False, follows_silence=note_look(flow, now_ns, datagram),
             )
+            self._repair.on_packet(flow, seen)
             self._list(flow)
             return
         if flow != NULL:
@@ -168,6 +169,8 @@ cdef class Inflows:
                 self._bind(now_ns, flow, candidate, load32(record + FIRST_AT))
         if flow.is_bound:
             flow.is_prompt = record[FLAGS_AT] & PROMPT != 0
+            flow.keeps_order = flow.is_prompt or wants_order(flow.session)
+            flow.keeps_order &= not flow.is_rewritten
             self._repair.on_digests(now_ns, flow, record, sent_us)
             self._list(flow)
 
@@ -244,17 +247,19 @@ cdef class Inflows:
             return
         route.entry.until_ns, route.flow = INT64_MAX, flow
         flow.route, flow.interface = sighting.key, sighting.interface
-        flow.is_bound, flow.is_prompt, flow.likeness = True, False, candidate.likeness
+        flow.is_bound, flow.keeps_order, flow.likeness = True, False, candidate.likeness
         self._repair.start(flow, number)
+        cdef Seen seen
+        memset(&seen, 0, sizeof(Seen))
+        seen.is_excused = True
         for place in range(<uint32_t>SIGHTINGS):
             sighting = &self._sightings[(self._sighted + place) % SIGHTINGS]
             if (
                 now_ns - sighting.at_ns <= SIGHTING_MS * NS_PER_MS and not sighting.is_sample
                 and is_same(&sighting.key, &flow.route)
             ):
-                self._repair.on_packet(
-                    flow, Seen(sighting.hash, sighting.at_ns, Ticket(0, 0), 0, False, True)
-                )
+                seen.hash, seen.at_ns = sighting.hash, sighting.at_ns
+                self._repair.on_packet(flow, seen)
         if closeness(flow.session, flow.route.source) == 0:
             self._output.notify()
 

@@ -13,10 +13,12 @@ from warpproxy.packets._channel cimport Channel, Session
 from warpproxy.packets._table cimport Key, Table
 from warpproxy.packets.datagram cimport Datagram, hint_of
 from warpproxy.packets.messages cimport (
-    AGE_AT, BODY_AT, COUNT_AT, DIGESTS, ENTRY_BYTES, FIRST_AT, FLAGS_AT, HINT_AT, MAX_BODY_BYTES,
-    MAX_MESSAGE_BYTES, MAX_PACKET_BYTES, NUMBER_AT, NUMBERS_AT, OFFSET_AT, PIECE_AT, PROMPT,
-    PROOF_AT, RECORD_BYTES, REPAIR, SIZE_AT, TICK_US, WANTS_ORDER, WITNESS_AT,
+    AGE_AT, BODY_AT, COUNT_AT, DIGESTS, ENTRY_BYTES, FIRST_AT, FLAGS_AT, HINT_AT, LAZY_LEAST_US,
+    LAZY_LONGEST_US, MAX_BODY_BYTES, MAX_MESSAGE_BYTES, MAX_PACKET_BYTES, NUMBER_AT, NUMBERS_AT,
+    OFFSET_AT, PIECE_AT, PROMPT, PROMPT_LEAST_US, PROMPT_LONGEST_US, PROOF_AT, RECORD_BYTES, REPAIR,
+    SIZE_AT, TICK_US, WANTS_ORDER, WITNESS_AT,
 )
+from warpproxy.packets.pace cimport PAUSE_MS, next_mean_gap_ns
 from warpproxy.packets.ring cimport (
     MAX_RING_ITEMS, clear_ring, new_ring, ring_at, ring_has, ring_length, ring_push,
 )
@@ -32,22 +34,17 @@ cdef enum:
     KEPT_MS = 3000
     MAX_RESENDS = 8
 
-    # A steady trickle of small packets is a call or a game. It has its own buffer for a late
-    # packet, and is not worth holding or telling promptly.
+    # A steady trickle of small packets is a call or a game. A message for each of them would
+    # add a third to its bytes, so it is not told promptly.
     TRICKLE_GAP_MS = 5
     TRICKLE_BYTES = 600
     TRICKLE_PACKETS = 16
-    MEAN_PACKETS = 8
-    # What comes after such a pause may be another kind of traffic.
-    PAUSE_MS = 200
     # The partner needs digests to recognise a new flow.
     YOUNG_PACKETS = 4
 
-    # Digests go with the first packet after the least wait, or alone after the longest.
-    PROMPT_LEAST_US = 1500
-    PROMPT_LONGEST_US = 6000
-    LAZY_LEAST_US = 15000
-    LAZY_LONGEST_US = 25000
+    # A slow trickle waits longer than others, so that its digests still go in twos.
+    SLOW_GAP_PERCENT = 125
+    SLOWEST_US = 75000
     # On a lossy link a digest is told twice. The repeat goes with the next ones, if they come soon.
     REPEAT_GAPS = 2
     REPEAT_LEAST_US = 7000
@@ -60,14 +57,18 @@ cdef inline Copy *copy_of(const Outflow *flow, uint32_t number) noexcept nogil:
 
 
 cdef void note_pace(Outflow *flow, int64_t gap_ns, uint32_t size_bytes) noexcept nogil:
+    flow.mean_gap_ns = next_mean_gap_ns(flow.mean_gap_ns, gap_ns)
     if gap_ns > PAUSE_MS * NS_PER_MS:
-        flow.mean_gap_ns = flow.small_packets = 0
-    else:
-        flow.mean_gap_ns += (gap_ns - flow.mean_gap_ns) / <double>MEAN_PACKETS
+        flow.small_packets = 0
     flow.small_packets = flow.small_packets + 1 if size_bytes < TRICKLE_BYTES else 0
     flow.is_prompt = flow.session.partner_flags & WANTS_ORDER and not (
         flow.mean_gap_ns > TRICKLE_GAP_MS * NS_PER_MS and flow.small_packets >= TRICKLE_PACKETS
     )
+
+
+cdef int64_t longest_lazy_wait_us(const Outflow *flow) noexcept nogil:
+    cdef int64_t wait_us = <int64_t>flow.mean_gap_ns // NS_PER_US * SLOW_GAP_PERCENT // 100
+    return min(max(wait_us, LAZY_LONGEST_US), SLOWEST_US)
 
 
 cdef int64_t wait_to_tell_us(const Outflow *flow, uint32_t now_us, int64_t gap_ns) noexcept nogil:
@@ -78,7 +79,7 @@ cdef int64_t wait_to_tell_us(const Outflow *flow, uint32_t now_us, int64_t gap_n
     ):
         return 0
     if not (flow.is_prompt or flow.told_prompt or flow.copies.end <= YOUNG_PACKETS):
-        return 0 if waited_us >= LAZY_LEAST_US else LAZY_LONGEST_US - waited_us
+        return 0 if waited_us >= LAZY_LEAST_US else longest_lazy_wait_us(flow) - waited_us
     if waited_us >= PROMPT_LEAST_US or gap_ns > LAZY_LONGEST_US * NS_PER_US:
         return 0
     cdef int64_t mean_gap_us = <int64_t>flow.mean_gap_ns // NS_PER_US
@@ -90,7 +91,7 @@ cdef int64_t wait_to_tell_us(const Outflow *flow, uint32_t now_us, int64_t gap_n
 cdef int64_t wait_to_repeat_us(const Outflow *flow) noexcept nogil:
     cdef int64_t wait_us = REPEAT_GAPS * <int64_t>flow.mean_gap_ns // NS_PER_US
     if not flow.is_prompt:
-        return REPEAT_LONGEST_US
+        return REPEAT_GAPS * longest_lazy_wait_us(flow)
     return min(max(wait_us, REPEAT_LEAST_US), REPEAT_LONGEST_US)
 
 

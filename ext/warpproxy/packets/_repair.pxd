@@ -2,7 +2,7 @@ from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
 from warpproxy.packets._channel cimport Channel, Session
 from warpproxy.packets._stage cimport Output, Ticket
-from warpproxy.packets._table cimport Entry, Key
+from warpproxy.packets._table cimport Entry, Key, Table
 from warpproxy.packets.datagram cimport Datagram, Look
 from warpproxy.packets.delay cimport Delay
 from warpproxy.packets.messages cimport ENTRY_BYTES, RECORD_BYTES
@@ -45,6 +45,7 @@ cdef struct Gap:
     int64_t told_ns
     # When a later packet first came.
     int64_t overdue_ns
+    # When it came, or its repair.
     int64_t arrived_ns
     int64_t first_asked_ns
     int64_t ask_again_ns
@@ -62,6 +63,16 @@ cdef struct Seen:
     uint8_t is_held
     # Its digest may never come, and that is no sign of a path that alters payloads.
     uint8_t is_excused
+    # It has the payload of a recent repair. Unless a digest tells of another, it is the original.
+    uint8_t is_twin
+    # Its flow was silent for long enough to have lost a packet.
+    uint8_t follows_silence
+
+
+# A packet that was repaired, and whose original may yet come.
+cdef struct Mended:
+    Entry entry
+    int64_t overdue_ns
 
 
 # A packet that waits in the kernel for its turn.
@@ -80,6 +91,8 @@ cdef struct Inflow:
     Session *session
     int64_t told_ns
     int64_t due_ns
+    # Packets wait behind a gap. Those of a prompt flow also wait for their own digests.
+    bint keeps_order
     bint is_prompt
     bint is_listed
 
@@ -97,6 +110,9 @@ cdef struct Inflow:
 
     Look look
     int64_t arrival_ns
+    double mean_gap_ns
+    # Its last packet came by the queue, and not as a copy.
+    bint is_queued
     # The largest payloads of this second and of the one before.
     uint16_t largest_bytes[2]
     int64_t largest_since_ns
@@ -104,14 +120,19 @@ cdef struct Inflow:
     # Since when we have seen every packet that came, or 0.
     int64_t watched_since_ns
     uint32_t told_end
+    uint32_t last_sent_us
     uint32_t recent_digests[RECENT_DIGESTS]
-    # The highest number that has arrived, and its hash.
+    # The highest number that has arrived, when it was sent, and its hash.
     uint32_t witness
+    uint32_t witness_sent_us
     uint64_t witness_hash
     uint32_t proofs
+    # A helper on the way rewrites some of its payloads, so none may be repaired.
+    bint is_rewritten
     # Packets that were told and never came, with none after them.
     uint32_t misses
     Delay delay
+    int64_t queue_met_ns
     double loss_ratio
 
     Ring gaps
@@ -124,6 +145,7 @@ cdef struct Inflow:
 cdef class Repair:
     cdef Output _output
     cdef Channel _channel
+    cdef Table _mended
     cdef int64_t _max_hold_ns, _max_repair_ns
     cdef size_t _budget_bytes
     cdef uint32_t _held_packets
@@ -149,16 +171,24 @@ cdef class Repair:
     ) noexcept nogil
     cdef void _on_match(self, Inflow *flow, Gap *gap, Seen *seen) noexcept nogil
     cdef void _hold(self, Inflow *flow, Held held) noexcept nogil
+    cdef bint _is_twin(self, Inflow *flow, const Seen *seen) noexcept nogil
+    cdef void _note_late(self, Inflow *flow, int64_t late_ns) noexcept nogil
     cdef void _age_unexplained(self, int64_t now_ns, Inflow *flow) noexcept nogil
+    cdef void _distrust(self, Inflow *flow) noexcept nogil
     cdef void _mark_overdue(self, Inflow *flow) noexcept nogil
     cdef bint _judge(self, int64_t now_ns, Inflow *flow, Gap *gap) noexcept nogil
     cdef void _close_when_due(self, int64_t now_ns, Inflow *flow, Gap *gap) noexcept nogil
     cdef void _deliver_repair(self, int64_t now_ns, Inflow *flow, Gap *gap) noexcept nogil
     cdef void _discard_repair(self, Gap *gap) noexcept nogil
     cdef void _release(self, int64_t now_ns, Inflow *flow, const Gap *blocker) noexcept nogil
+    cdef void _release_unexplained(
+        self, int64_t now_ns, Inflow *flow, const Gap *blocker
+    ) noexcept nogil
     cdef void _pass_held(self, Inflow *flow, Held *held) noexcept nogil
     cdef void _pass_seen(self, Seen *seen) noexcept nogil
+    cdef bint _unhold(self, Seen *seen) noexcept nogil
     cdef int64_t _patience_ns(self, const Inflow *flow) noexcept nogil
 
 
-cdef void note_look(Inflow *flow, int64_t now_ns, const Datagram *datagram) noexcept nogil
+# Returns whether the packet follows a silence.
+cdef bint note_look(Inflow *flow, int64_t now_ns, const Datagram *datagram) noexcept nogil

@@ -8,21 +8,23 @@ which then meets the firewall, NAT and the routes as if it had come by itself.
 """
 
 cimport cython
-from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint32_t
+from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport free, labs, malloc
 from libc.string cimport memcpy, memset
 
 from warpproxy.packets._channel cimport CLEAN_PACKETS, Channel, Session
 from warpproxy.packets._stage cimport Output, Ticket
-from warpproxy.packets.datagram cimport Datagram, build_packet
+from warpproxy.packets._table cimport Key, Table
+from warpproxy.packets.datagram cimport Datagram, build_packet, has_helped_port
 from warpproxy.packets.delay cimport Delay, note_delay, offset_delay_us, raise_to, shows_queue
 from warpproxy.packets.lateness cimport note_lateness, note_packet, patience_ns
 from warpproxy.packets.losses cimport is_congestion, is_heavy, note_fate, note_recent
 from warpproxy.packets.messages cimport (
-    AGE_AT, ASK, BODY_AT, COUNT_AT, ENTRY_BYTES, FIRST_AT, MAX_BODY_BYTES, MAX_MESSAGE_BYTES,
-    MAX_PACKET_BYTES, NUMBER_AT, NUMBERS_AT, OFFSET_AT, PIECE_AT, PROOF_AT, RECORD_BYTES, SIZE_AT,
-    TICK_US, WITNESS_AT,
+    AGE_AT, ASK, BODY_AT, COUNT_AT, ENTRY_BYTES, FIRST_AT, LAZY_LEAST_US, MAX_BODY_BYTES,
+    MAX_MESSAGE_BYTES, MAX_PACKET_BYTES, NUMBER_AT, NUMBERS_AT, OFFSET_AT, PIECE_AT,
+    PROMPT_LONGEST_US, PROOF_AT, RECORD_BYTES, SIZE_AT, TICK_US, WITNESS_AT,
 )
+from warpproxy.packets.pace cimport next_mean_gap_ns
 from warpproxy.packets.ring cimport clear_ring, new_ring, ring_at, ring_length, ring_push
 from warpproxy.packets.wire cimport (
     NS_PER_MS, NS_PER_S, NS_PER_US, is_before, load16, load32, store32,
@@ -36,13 +38,28 @@ cdef enum:
     # After a longer run of lost digests the flow starts afresh.
     MAX_UNTOLD = 1024
     # A digest comes within this time of its packet, even a lazy one that had to be repeated.
-    DIGEST_LIMIT_MS = 150
+    DIGEST_LIMIT_MS = 250
+    # A partner that is alive is heard within this time, even if one of its statuses is lost.
+    PARTNER_LIMIT_MS = 450
+    # For how long, and for how many repairs, the original is known if it comes after all.
+    MENDED_MS = 2000
+    MAX_MENDED = 8192
+    # After a clean link's first loss, the rules take up to this long to queue its packets.
+    QUEUE_START_MS = 50
+    # Packets that are sent within this time of one that arrived belong to its burst.
+    BURST_US = 20000
+    # A steady flow that loses a packet is silent for two of its gaps.
+    SILENCE_PERCENT = 150
     # How far a packet or an answer may be from the time at which it is expected.
     MARGIN_US = 2000
     MARGIN_JITTERS = 3
     # What has waited for a repair leaves at this share of its spacing. In one burst, it would make
     # the sender answer with a burst that the link's buffer cannot take.
     CATCH_UP_PERCENT = 92
+    # A flow that has met no queue for so long has room to catch up sooner. The delay matters to it:
+    # a sender that bounds its window by the least RTT would hardly grow.
+    CALM_MS = 1000
+    CALM_CATCH_UP_PERCENT = 50
     HARMLESS_BURST_PACKETS = 16
     HARMLESS_BURST_US = 1000
     FIRST_PIECE = 1
@@ -86,33 +103,54 @@ cdef inline bint meets_queue(const Inflow *flow) noexcept nogil:
     return shows_queue(&flow.delay) or shows_queue(&flow.session.delay)
 
 
-cdef void note_look(Inflow *flow, int64_t now_ns, const Datagram *datagram) noexcept nogil:
-    cdef int64_t age_ns = now_ns - flow.largest_since_ns
+cdef inline Key mended_key(const Inflow *flow, uint64_t hash) noexcept nogil:
+    cdef Key key = flow.route
+    key.label ^= hash
+    return key
+
+
+cdef bint note_look(Inflow *flow, int64_t now_ns, const Datagram *datagram) noexcept nogil:
+    cdef int64_t age_ns = now_ns - flow.largest_since_ns, gap_ns = now_ns - flow.arrival_ns
+    cdef bint follows_silence = 100.0 * gap_ns > flow.mean_gap_ns * <double>SILENCE_PERCENT
     if age_ns >= NS_PER_S:
         flow.largest_bytes[1] = flow.largest_bytes[0] if age_ns < 2 * <int64_t>NS_PER_S else 0
         flow.largest_bytes[0], flow.largest_since_ns = 0, now_ns
     flow.largest_bytes[0] = max(flow.largest_bytes[0], datagram.size_bytes)
     flow.look, flow.arrival_ns = datagram.look, now_ns
+    flow.mean_gap_ns = next_mean_gap_ns(flow.mean_gap_ns, gap_ns)
+    return follows_silence
 
 
 cdef bint may_repair(const Inflow *flow, const Gap *gap) noexcept nogil:
     """Only what is like the packets that do arrive: a path may stop larger ones, or alter some."""
     return (
-        flow.arrival_ns != 0
+        flow.arrival_ns != 0 and not flow.is_rewritten
         and gap.size_bytes <= max(flow.largest_bytes[0], flow.largest_bytes[1])
         and (flow.proofs >= PROVING_MATCHES or gap.digest == <uint32_t>flow.witness_hash)
     )
 
 
-cdef bint is_lost_tail(const Inflow *flow, const Gap *gap) noexcept nogil:
+cdef bint is_lost_tail(Inflow *flow, int64_t now_ns, const Gap *gap) noexcept nogil:
     """With no later packet to show it, a firewall may have begun to stop the flow. So this holds
-    for one packet at most, and only on a link that is known to lose packets at random.
+    only on a link that is known to lose packets at random, and only for a single packet or for the
+    rest of a burst that has ended.
     """
-    return (
-        flow.watched_since_ns != 0 and flow.session.packets_until_clean > 0
-        and gap.number == flow.witness + 1 == flow.told_end - 1
-        and gap.told_ns - flow.arrival_ns < NS_PER_S
-    )
+    cdef const Delay *delay = &flow.session.delay if gap.is_common else &flow.delay
+    cdef int64_t late_ns = now_ns - beyond_delay_ns(gap, now_ns, delay) + margin_ns(delay)
+    if flow.watched_since_ns == 0 or flow.session.packets_until_clean == 0:
+        return False
+    if gap.number == flow.witness + 1 == flow.told_end - 1:
+        return gap.told_ns - flow.arrival_ns < NS_PER_S and has_come(flow, now_ns, late_ns)
+    if flow.last_sent_us - flow.witness_sent_us > BURST_US:
+        return False
+    late_ns += <int64_t><int32_t>(flow.last_sent_us - gap.sent_us) * NS_PER_US
+    return has_come(flow, now_ns, max(late_ns, flow.arrival_ns) + PROMPT_LONGEST_US * NS_PER_US)
+
+
+cdef int64_t lazy_digest_wait_ns(const Inflow *flow) noexcept nogil:
+    """How long after a packet of a steady flow the digest of the one before it may come."""
+    cdef int64_t batch_ns = LAZY_LEAST_US * NS_PER_US
+    return margin_ns(&flow.session.delay) + (batch_ns if flow.mean_gap_ns < batch_ns else 0)
 
 
 cdef Gap *find_gap(const Inflow *flow, uint32_t number) noexcept nogil:
@@ -131,6 +169,8 @@ cdef Gap *find_gap(const Inflow *flow, uint32_t number) noexcept nogil:
 cdef void describe(Inflow *flow, Gap *gap, const uint8_t *entry, uint32_t told_us) noexcept nogil:
     gap.state, gap.digest, gap.size_bytes = MISSING, load32(entry), load16(entry + SIZE_AT)
     gap.sent_us = told_us - load16(entry + AGE_AT) * TICK_US
+    if gap.number == flow.told_end - 1:
+        flow.last_sent_us = gap.sent_us
     gap.is_common = flow.recent_digests[gap.digest % RECENT_DIGESTS] == gap.digest
     flow.recent_digests[gap.digest % RECENT_DIGESTS] = gap.digest
 
@@ -151,6 +191,7 @@ cdef void count_fate(Inflow *flow, Gap *gap, bint was_lost) noexcept nogil:
 cdef class Repair:
     def __cinit__(self, Output output, Channel channel, double max_hold_ms, double max_repair_ms):
         self._output, self._channel, self._budget_bytes = output, channel, RING_BUDGET_BYTES
+        self._mended = Table(MAX_MENDED, sizeof(Mended))
         self._max_repair_ns = <int64_t>(max_repair_ms * <double>NS_PER_MS)
         self._max_hold_ns = min(<int64_t>(max_hold_ms * <double>NS_PER_MS), self._max_repair_ns)
 
@@ -177,14 +218,19 @@ cdef class Repair:
 
     cdef void on_packet(self, Inflow *flow, Seen seen) noexcept nogil:
         cdef Seen *kept
+        seen.is_twin = self._is_twin(flow, &seen)
+        if seen.is_held and not (flow.is_queued and flow.is_prompt):
+            # A repair may be waiting for the queue, or this packet need not wait for its digest.
+            flow.due_ns = 0
+        flow.is_queued = seen.is_held
         if seen.is_held:
-            if self._held_packets >= MAX_HELD_PACKETS and flow.is_prompt:
+            if self._held_packets >= MAX_HELD_PACKETS and flow.keeps_order:
                 self.over_limit += 1
-                flow.is_prompt = False
+                flow.keeps_order = False
                 self.settle(seen.at_ns, flow)
             self._held_packets += 1
             self.held_bytes += seen.size_bytes
-            if not flow.is_prompt:
+            if not (flow.keeps_order or seen.is_twin):
                 self._pass_seen(&seen)
         if self._match(flow, &seen, flow.gaps.first, False):
             flow.due_ns = 0
@@ -196,6 +242,19 @@ cdef class Repair:
             self.over_limit += 1
             flow.proofs = flow.watched_since_ns = 0
             self._pass_seen(&seen)
+
+    cdef bint _is_twin(self, Inflow *flow, const Seen *seen) noexcept nogil:
+        cdef Key key = mended_key(flow, seen.hash)
+        cdef Mended *mended = <Mended *>self._mended.find(seen.at_ns, &key)
+        if mended != NULL:
+            mended.entry.until_ns = 0
+            self._note_late(flow, seen.at_ns - mended.overdue_ns)
+        return mended != NULL
+
+    cdef void _note_late(self, Inflow *flow, int64_t late_ns) noexcept nogil:
+        flow.session.counts.reordered += 1
+        if late_ns <= self._max_hold_ns:
+            note_lateness(&flow.session.lateness, late_ns)
 
     cdef void on_digests(
         self, int64_t now_ns, Inflow *flow, const uint8_t *record, uint32_t sent_us
@@ -283,6 +342,7 @@ cdef class Repair:
         flow.proofs += flow.proofs < PROVING_MATCHES and seen.hash != flow.witness_hash
         if not is_before(gap.number, flow.witness):
             flow.witness, flow.witness_hash = gap.number, seen.hash
+            flow.witness_sent_us = gap.sent_us
         if not gap.is_common:
             note_delay(&flow.delay, seen.at_ns, <uint32_t>(seen.at_ns // NS_PER_US) - gap.sent_us)
             raise_to(&flow.delay, &session.delay)
@@ -291,6 +351,8 @@ cdef class Repair:
             session.losses.excuses += gap.met_queue
         self._discard_repair(gap)
         gap.state, gap.arrived_ns, gap.met_queue = ARRIVED, seen.at_ns, meets_queue(flow)
+        if gap.met_queue:
+            flow.queue_met_ns = seen.at_ns
         flow.misses = 0
         session.counts.matched += 1
         note_packet(&session.lateness, seen.at_ns)
@@ -330,7 +392,7 @@ cdef class Repair:
             gap.pieces == WHOLE
             and <uint32_t>self._channel.hash(gap.payload, gap.size_bytes) == gap.digest
         ):
-            gap.state, gap.ticket, flow.due_ns = MENDED, ticket, 0
+            gap.state, gap.ticket, gap.arrived_ns, flow.due_ns = MENDED, ticket, now_ns, 0
         else:
             self._output.drop(ticket)
 
@@ -380,30 +442,39 @@ cdef class Repair:
     cdef void _age_unexplained(self, int64_t now_ns, Inflow *flow) noexcept nogil:
         cdef uint32_t place
         cdef Seen *seen
-        cdef Gap *gap
+        cdef bint was_heard
+        cdef int64_t limit_ms
         while ring_length(&flow.seen):
             seen = seen_at(flow, flow.seen.first)
-            if not has_come(flow, now_ns, seen.at_ns + DIGEST_LIMIT_MS * NS_PER_MS):
+            was_heard = flow.session.heard_ns > seen.at_ns
+            limit_ms = PARTNER_LIMIT_MS if seen.is_twin and not was_heard else DIGEST_LIMIT_MS
+            if not has_come(flow, now_ns, seen.at_ns + limit_ms * NS_PER_MS):
                 break
             flow.seen.first += 1
             if self._match(flow, seen, flow.gaps.first, True):
                 continue
+            if seen.is_twin and was_heard and self._unhold(seen):
+                self._output.drop(seen.ticket)
             self._pass_seen(seen)
-            if seen.is_excused or not 0 < flow.watched_since_ns < seen.at_ns:
-                continue
-            # Nobody sent this. It may be an altered form of what is missing.
-            flow.proofs = 0
-            for place in range(ring_length(&flow.gaps)):
-                gap = gap_at(flow, flow.gaps.first + place)
-                if gap.overdue_ns != INT64_MAX and gap.state != ARRIVED:
-                    self._discard_repair(gap)
-                    gap.state, gap.is_counted = CLOSED, True
-        for place in range(ring_length(&flow.seen) if flow.is_prompt else 0):
+            if not (seen.is_twin or seen.is_excused) and 0 < flow.watched_since_ns < seen.at_ns:
+                self._distrust(flow)
+        for place in range(ring_length(&flow.seen) if flow.keeps_order else 0):
             seen = seen_at(flow, flow.seen.first + place)
-            if seen.is_held:
+            if seen.is_held and not seen.is_twin:
                 # If the digests have stopped, nothing waits until they come again.
-                flow.is_prompt = not has_come(flow, now_ns, seen.at_ns + self._max_hold_ns)
+                flow.keeps_order = not has_come(flow, now_ns, seen.at_ns + self._max_hold_ns)
                 break
+
+    cdef void _distrust(self, Inflow *flow) noexcept nogil:
+        """A packet has come that nobody sent. It may be an altered form of what is missing."""
+        cdef uint32_t place
+        cdef Gap *gap
+        flow.proofs, flow.is_rewritten = 0, has_helped_port(&flow.route)
+        for place in range(ring_length(&flow.gaps)):
+            gap = gap_at(flow, flow.gaps.first + place)
+            if gap.overdue_ns != INT64_MAX and gap.state != ARRIVED:
+                self._discard_repair(gap)
+                gap.state, gap.is_counted = CLOSED, True
 
     cdef void _mark_overdue(self, Inflow *flow) noexcept nogil:
         cdef int64_t later_ns = INT64_MAX, late_ns
@@ -414,9 +485,7 @@ cdef class Repair:
             if gap.state == ARRIVED:
                 late_ns = gap.arrived_ns - min(gap.overdue_ns, later_ns)
                 if late_ns > 0 and not gap.is_common:
-                    flow.session.counts.reordered += 1
-                    if late_ns <= self._max_hold_ns:
-                        note_lateness(&flow.session.lateness, late_ns)
+                    self._note_late(flow, late_ns)
                 later_ns = min(later_ns, gap.arrived_ns)
             elif later_ns < gap.overdue_ns:
                 if gap.overdue_ns == INT64_MAX:
@@ -429,11 +498,8 @@ cdef class Repair:
     cdef bint _judge(self, int64_t now_ns, Inflow *flow, Gap *gap) noexcept nogil:
         """Returns whether to ask for it now."""
         cdef Session *session = flow.session
-        cdef const Delay *delay = &session.delay if gap.is_common else &flow.delay
         if gap.overdue_ns == INT64_MAX:
-            if not is_lost_tail(flow, gap) or not has_come(
-                flow, now_ns, now_ns - beyond_delay_ns(gap, now_ns, delay) + margin_ns(delay)
-            ):
+            if not is_lost_tail(flow, now_ns, gap):
                 return False
             gap.overdue_ns, gap.met_queue = now_ns, meets_queue(flow)
         if gap.state == MISSING:
@@ -470,7 +536,9 @@ cdef class Repair:
         if gap.state == UNTOLD:
             for place in range(ring_length(&flow.seen)):
                 seen = seen_at(flow, flow.seen.first + place)
-                if not seen.is_excused and seen.at_ns <= gap.told_ns + self._patience_ns(flow):
+                if seen.at_ns > gap.told_ns + self._patience_ns(flow):
+                    break
+                if not (seen.is_excused or seen.is_twin):
                     seen.is_excused = True
                     if seen.is_held:
                         seen.is_held = False
@@ -491,16 +559,24 @@ cdef class Repair:
             seen = seen_at(flow, flow.seen.first + place)
             if seen.at_ns > gap.first_asked_ns:
                 break
-            if not seen.is_excused:
+            if not (seen.is_excused or seen.is_twin):
                 # It may be the packet itself, altered. Its digest or its age will tell.
-                flow.due_ns = min(flow.due_ns, seen.at_ns + DIGEST_LIMIT_MS * NS_PER_MS)
                 return
         count_fate(flow, gap, True)
+        # A late original can be stopped only in the queue, which this loss is about to turn on.
+        cdef int64_t queued_ns = gap.arrived_ns + QUEUE_START_MS * NS_PER_MS
+        if not (flow.is_queued or has_come(flow, now_ns, queued_ns)):
+            return
+        cdef Key key = mended_key(flow, self._channel.hash(gap.payload, gap.size_bytes))
+        cdef Mended *mended
+        if not gap.is_common and (mended := <Mended *>self._mended.add(now_ns, &key)) != NULL:
+            mended.entry.until_ns = now_ns + <int64_t>MENDED_MS * NS_PER_MS
+            mended.overdue_ns = gap.overdue_ns
         flow.session.counts.repaired += 1
         self._held_packets += 1
         self.held_bytes += gap.size_bytes
         self._hold(flow, Held(gap.number, gap.ticket, gap.size_bytes, gap.overdue_ns, gap.payload))
-        gap.state, gap.payload = CLOSED, NULL
+        gap.state, gap.payload = ARRIVED, NULL
 
     cdef void _discard_repair(self, Gap *gap) noexcept nogil:
         if gap.state == MENDED:
@@ -514,15 +590,16 @@ cdef class Repair:
     cdef void _release(self, int64_t now_ns, Inflow *flow, const Gap *blocker) noexcept nogil:
         cdef Held *held
         cdef int64_t out_ns, limit_ns, spacing_ns
-        cdef uint32_t place
+        cdef bint is_calm = now_ns - flow.queue_met_ns > <int64_t>CALM_MS * NS_PER_MS
+        cdef int64_t percent = CALM_CATCH_UP_PERCENT if is_calm else CATCH_UP_PERCENT
         while ring_length(&flow.held):
             held, out_ns = held_at(flow, flow.held.first), now_ns
             limit_ns = held.since_ns + self._max_repair_ns
-            if flow.is_prompt and now_ns < limit_ns:
+            if flow.keeps_order and now_ns < limit_ns:
                 if blocker != NULL and is_before(blocker.number, held.number):
                     out_ns = limit_ns
                 elif ring_length(&flow.held) > HARMLESS_BURST_PACKETS:
-                    spacing_ns = (held.since_ns - flow.released_since_ns) // 100 * CATCH_UP_PERCENT
+                    spacing_ns = (held.since_ns - flow.released_since_ns) // 100 * percent
                     out_ns = flow.released_ns + max(spacing_ns, 0)
                     out_ns = min(max(out_ns, now_ns - HARMLESS_BURST_US * NS_PER_US), limit_ns)
                 if not has_come(flow, now_ns, out_ns):
@@ -531,8 +608,26 @@ cdef class Repair:
             flow.released_since_ns = max(flow.released_since_ns, held.since_ns)
             flow.held.first += 1
             self._pass_held(flow, held)
-        for place in range(0 if flow.is_prompt else ring_length(&flow.seen)):
-            self._pass_seen(seen_at(flow, flow.seen.first + place))
+        if not (flow.keeps_order and flow.is_prompt):
+            self._release_unexplained(now_ns, flow, blocker)
+
+    cdef void _release_unexplained(
+        self, int64_t now_ns, Inflow *flow, const Gap *blocker
+    ) noexcept nogil:
+        """Where digests come late, a packet waits for its own only if there is a sign of a loss."""
+        cdef uint32_t place
+        cdef Seen *seen
+        if flow.keeps_order and blocker != NULL and not blocker.is_common:
+            return
+        for place in range(ring_length(&flow.seen)):
+            seen = seen_at(flow, flow.seen.first + place)
+            if not seen.is_held or seen.is_twin:
+                continue
+            if flow.keeps_order and seen.follows_silence and not has_come(
+                flow, now_ns, seen.at_ns + lazy_digest_wait_ns(flow)
+            ):
+                return
+            self._pass_seen(seen)
 
     cdef void _pass_held(self, Inflow *flow, Held *held) noexcept nogil:
         cdef uint8_t packet[2 * MAX_PACKET_BYTES]
@@ -548,8 +643,14 @@ cdef class Repair:
         self._budget_bytes += MAX_PACKET_BYTES
 
     cdef void _pass_seen(self, Seen *seen) noexcept nogil:
-        if seen.is_held:
-            seen.is_held = False
-            self._held_packets -= 1
-            self.held_bytes -= seen.size_bytes
+        if self._unhold(seen):
             self._output.accept(seen.ticket)
+
+    cdef bint _unhold(self, Seen *seen) noexcept nogil:
+        """Returns whether its verdict is still owed."""
+        if not seen.is_held:
+            return False
+        seen.is_held = False
+        self._held_packets -= 1
+        self.held_bytes -= seen.size_bytes
+        return True

@@ -70,6 +70,17 @@ cdef inline uint8_t protocol_of(const Key *key) noexcept nogil:
     return <uint8_t>(key.label >> 32)
 
 
+cdef inline bint has_helped_port(const Key *key) noexcept nogil:
+    """NATs commonly rewrite addresses inside SNMP, H.323, SIP and Amanda."""
+    return protocol_of(key) == UDP and (
+        _is_helped(<uint16_t>key.label) or _is_helped(<uint16_t>(key.label >> 16))
+    )
+
+
+cdef inline bint _is_helped(uint16_t port) noexcept nogil:
+    return port in (161, 162, 1719, 5060, 10080)
+
+
 cdef inline bint is_ipv4(const uint8_t *address) noexcept nogil:
     return load64(address) == 0 and load32(address + 8) == 0xFFFF
 

@@ -48,6 +48,11 @@ cdef enum:
     TICK_US = 16
     # The flow's digests follow its packets closely, so a packet can wait for its own.
     PROMPT = 1
+    # Digests go with the first packet after the least wait, or alone after the longest.
+    PROMPT_LEAST_US = 1500
+    PROMPT_LONGEST_US = 6000
+    LAZY_LEAST_US = 15000
+    LAZY_LONGEST_US = 25000
 
     # ASK: 0 flow (4), 4 the number of a packet that arrived (4), 8 the high half of its hash (4),
     # 12 the numbers that are missing (4 each). Only a gateway that sees the flow can know the hash.

@@ -1,126 +1,31 @@
-"""Real gateways: client -- site -- provider -- hub -- far_host."""
+"""A pair of real gateways, of which the site is behind two NATs."""
 
 import itertools
 import json
 import os
 import signal
 import socket
-import struct
 import time
-from contextlib import ExitStack, suppress
 
 import pytest
 
 from support import require_programs, wait_until
 from support.capture import (
-    SERVER,
+    CLIENT,
     SITE_WAN,
     VERSIONS,
-    Network,
     chain,
-    family_of,
-    join,
     load,
-    make_router,
-    route_by_default,
     run_in,
 )
-from warpbench.namespaces import Namespace
-from warpbench.proxy_process import ProxyProcess
+from support.pair_sites import FAR_HOST, HUB, LOSS, Flow, Sites
 from warpbench.topologies.sites import events
 
-PROVIDER, HUB = {4: "10.3.0.1", 6: "fd00:3::1"}, {4: "10.3.0.2", 6: "fd00:3::2"}
-HUB_LAN, FAR_HOST = {4: "10.4.0.1", 6: "fd00:4::1"}, {4: "10.4.0.2", 6: "fd00:4::2"}
 PUBLIC, OTHER_PUBLIC = "10.9.0.1", "10.9.0.2"
-#: Of the flows and of the side channel, both ways.
-LOSS = "meta l4proto 17 numgen inc mod 31 == 30 drop"
-UDP_SEGMENT, IP_MTU_DISCOVER = 103, 10
-_PORTS = itertools.count(7000)
-
-
-class Sites(Network):
-    def __init__(self, directory):
-        self.lasting = ExitStack()
-        super().__init__(lambda: self.lasting.enter_context(Namespace()), None)
-        self.provider, self.directory = self.server, directory
-        self.hub, self.far_host = (self.lasting.enter_context(Namespace()) for _ in range(2))
-        for router in (self.provider, self.hub):
-            make_router(router)
-        join(self.provider, PROVIDER, self.hub, HUB, ("eth1", "wan0"))
-        join(self.hub, HUB_LAN, self.far_host, FAR_HOST, ("lan0", "eth0"))
-        for host, router in (self.site, SERVER), (self.hub, PROVIDER), (self.far_host, HUB_LAN):
-            route_by_default(host, router)
-        self.provider.ip(
-            f"route add 10.4.0.0/24 via {HUB[4]}", f"route add fd00:4::/64 via {HUB[6]}"
-        )
-        for name in ("ship", "office"):
-            assert run_in(self.hub, "keygen", directory / name, "--name", name).returncode == 0
-        self.keep_keys("office", "ship")
-
-    def keep_keys(self, *names):
-        texts = ((self.directory / name).read_text() for name in names)
-        (self.directory / "hub").write_text("".join(texts))
-
-    def gateway(self, host, partner, key):
-        flags = ["--pair", partner, "--pair-key-file", str(self.directory / key)]
-        flags += ["--gateway", "lan0", "--drain-timeout", "0"]
-        return self.lasting.enter_context(ProxyProcess(host, flags))
-
-    def pair(self):
-        self.hub_proxy = self.gateway(self.hub, "any", "hub")
-        self.site_proxy = self.gateway(self.site, HUB[4], "ship")
-        for proxy in (self.hub_proxy, self.site_proxy):
-            proxy.wait_ready()
-        wait_until(lambda: len(self.reports()) == 2, 20, "a session for each IP version")
-
-    def reports(self):
-        reports = self.hub_proxy.get_json("/api/v1/packets")["reports"]
-        return [row for row in reports if row["kind"] == "pair" and row["diagnosis"] != "silent"]
-
-    def impair(self, *rules):
-        load(self.provider, "table inet site {}\ndelete table inet site")
-        chain(self.provider, "forward", *rules)
-
-
-class Flow:
-    def __init__(self, sites, version=4, target=None):
-        self.port, family = next(_PORTS), family_of(FAR_HOST[version])
-        self.near, self.far = (
-            sites.enter_context(host.socket(family, socket.SOCK_DGRAM))
-            for host in (sites.client, sites.far_host)
-        )
-        for sock in (self.near, self.far):
-            sock.setsockopt(socket.SOL_SOCKET, 33, 4 << 20)  # SO_RCVBUFFORCE
-            sock.setblocking(False)
-        self.far.bind(("", self.port))
-        self.near.connect((target or FAR_HOST[version], self.port))
-        self._numbers, self.sources = itertools.count(), []
-
-    def losses(self, count=100, size=1200, is_answer=False, segments=1, meanwhile=None):
-        """A few more follow, since a flow's last packets are repaired only once."""
-        sender, receiver = (self.far, self.near) if is_answer else (self.near, self.far)
-        sent, received = [], []
-        for turn in range(count // segments + 10):
-            if meanwhile and turn == count // 2:
-                meanwhile()
-            batch = [struct.pack("!Q", next(self._numbers)) + os.urandom(size - 8)]
-            batch += [os.urandom(size) for _ in range(segments - 1)]
-            merging = [(socket.IPPROTO_UDP, UDP_SEGMENT, struct.pack("H", size))] * (segments > 1)
-            with suppress(OSError):
-                sender.sendmsg(batch, merging, 0, *self.sources[-1:] * is_answer)
-            sent += batch
-            time.sleep(0.001)
-        time.sleep(0.1)
-        with suppress(OSError):
-            while True:
-                data, source = receiver.recvfrom(5000)
-                received.append(data)
-                self.sources += [source] * (not is_answer)
-        assert len(set(received)) == len(received), "a packet came twice"
-        return len(set(sent[:count]) - set(received))
-
-    def wait_for_repair(self, **options):
-        wait_until(lambda: self.losses(**options) == 0, 20, "repair")
+IP_MTU_DISCOVER = 10
+SIP_HELPER = """table ip sip { ct helper sip { type "sip" protocol udp; }
+    chain c { type filter hook prerouting priority 0; udp dport 5060 ct helper set "sip"; }; }"""
+SIP_REQUEST = b"OPTIONS sip:exchange SIP/2.0\r\nVia: SIP/2.0/UDP %s:%d\r\nCSeq: %d OPTIONS\r\n\r\n"
 
 
 @pytest.fixture(scope="module")
@@ -250,6 +155,49 @@ def test_packets_that_a_firewalls_reload_drops_are_counted(sites):
     reload_firewall()
     wait_until(lambda: events(sites.hub_proxy, "pair")["flushed"] >= 5)
     assert "netfilter hook" in finding(sites.hub, "pair")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_helper", [False, True])
+def test_sip_is_repaired_unless_the_sites_helper_rewrites_it(sites, has_helper):
+    flow = Flow(sites, port=5060)
+    if has_helper:
+        load(sites.site, SIP_HELPER)
+        sites.callback(load, sites.site, "delete table ip sip")
+
+    def losses():
+        """Only the sixth of every ten names the phone's address, and so is rewritten."""
+        for number in range(200):
+            host = CLIENT[4] if number % 10 == 5 else "10.8.8.8"
+            flow.near.send(SIP_REQUEST % (host.encode(), flow.near.getsockname()[1], 1000 + number))
+            time.sleep(0.001)
+        received = flow.received()
+        assert any(CLIENT[4].encode() in text for text in received) != has_helper
+        return 200 - len(received)
+
+    before = events(sites.site_proxy, "pair")["carried"]
+    if has_helper:
+        assert losses() > 0
+        assert events(sites.site_proxy, "pair")["carried"] == before
+    else:
+        wait_until(lambda: losses() == 0, 20, "repair")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("end", ["site", "hub"])
+def test_an_upgrade_loses_no_packet_and_the_pair_is_made_again(sites, end):
+    flow = Flow(sites)
+    flow.wait_for_repair()
+    # What is lost now is lost to the upgrade. The link still counts as lossy, so packets are held.
+    sites.impair()
+    old = sites.upgrade(end)
+    while old.process.poll() is None:
+        assert flow.losses() == flow.losses(is_answer=True) == 0
+    assert old.process.returncode == 0
+    wait_until(lambda: len(sites.reports()) == 2, 20, "a session for each IP version")
+    sites.impair(LOSS)
+    flow.wait_for_repair()
+    flow.wait_for_repair(is_answer=True)
 
 
 @pytest.mark.slow

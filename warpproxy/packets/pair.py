@@ -10,6 +10,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from ipaddress import ip_address, ip_network
+from pathlib import Path
 
 from warpproxy.config.packets import ANY_PARTNER, PacketsConfig
 from warpproxy.diagnosis.units import duration
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 _ROLES = Role.PAIR_CHANNEL, Role.PAIR_OUT, Role.PAIR_IN, Role.PAIR_ELSEWHERE
 _IP_PKTINFO = 8
+_TRACKED_FLOWS = Path("/proc/sys/net/netfilter/nf_conntrack_count")
 _ROUTES_EVERY_S = 2
 _RESOLVE_EVERY_S = 5
 #: So that a partner that is merely a moment slower to start costs no warning.
@@ -79,6 +81,7 @@ class Pairing(Service):
         self._routed: object = None
         self._routes_due_s = 0.0
         self._site_chains = ""
+        self._knows_helpers = False
         self._logged: dict[tuple[IpAddress, str], str] = {}
         self._problem: str | None = None
         self._quiet_until_s = math.inf
@@ -112,6 +115,7 @@ class Pairing(Service):
         ]
         if routed != self._routed or now_s >= self._routes_due_s:
             self._routed, self._routes_due_s = routed, now_s + _ROUTES_EVERY_S
+            self._exempt_helped_flows()
             self._follow_routes(links)
         for version in {link.address.version for link in links}:
             table.turn_on("paired", version)
@@ -191,6 +195,18 @@ class Pairing(Service):
         with contextlib.suppress(OSError):
             self._sockets[address.version].sendmsg([text], control, 0, (str(address), port))
 
+    def _exempt_helped_flows(self) -> None:
+        if self._knows_helpers or not _tracks_connections():
+            return
+        self._knows_helpers = True
+        try:
+            self._table.define(pair_rules.helper_chain())
+        except WarpproxyError as error:
+            log.warning(
+                "a repair may lack what a conntrack helper rewrites (%s): load the module nft_ct",
+                error,
+            )
+
     def _follow_routes(self, links: Sequence[Link]) -> None:
         interfaces = {link.address: interface_toward(link.address) for link in links}
         own = Site.behind(self._lans, set(interfaces.values()))
@@ -246,6 +262,13 @@ class Pairing(Service):
         if problem and problem != self._problem:
             log.warning("not paired, for %s", problem)
         self._problem = problem
+
+
+def _tracks_connections() -> bool:
+    try:
+        return int(_TRACKED_FLOWS.read_text()) > 0
+    except OSError:
+        return False
 
 
 def _bind(port: int) -> dict[int, socket.socket]:

@@ -24,8 +24,10 @@ from warpproxy.packets.table import (
 #: After reassembly, and before any other table sees the packet.
 _BEFORE_RAW = -350
 _UDP_OR_ESP = "meta l4proto { 17, 50 }"
-#: Conntrack's helpers for SNMP, H.323, SIP and Amanda rewrite payloads after our last hook.
-_HELPED_PORTS = "{ 161, 162, 1719, 5060, 10080 }"
+#: IPS_HELPER, for which nft has no name. Its `ct helper` is that of a flow's master.
+_HAS_HELPER = 0x2000
+#: H.323 and SIP.
+_SIGNALLING_PORTS = "{ 1719, 5060 }"
 #: Larger than any packet that a pair follows, so probably many datagrams in one buffer.
 _MERGED = "meta l4proto 17 meta length > 1500"
 #: A second, for one address and port and for all. Junk at the port so cannot overload the thread.
@@ -45,8 +47,8 @@ class Way(NamedTuple):
 def fixed_rules(
     table: PacketTable, port: int, door: int, is_on: str, is_paired: str
 ) -> Iterator[str]:
-    """`is_on` and `is_paired` are matches. key_chain() and site_chains() fill in the rest."""
-    for name in ("pair_keys", "pair_from_sites", "pair_to_sites"):
+    """`is_on` and `is_paired` are matches. The other functions fill in the empty chains."""
+    for name in ("pair_keys", "pair_helped", "pair_from_sites", "pair_to_sites"):
         yield chain(name, [])
     yield from _limited("pair_message", *_MESSAGE_LIMITS)
     yield from _limited("pair_greeting", *_GREETING_LIMITS)
@@ -60,14 +62,7 @@ def fixed_rules(
     )
     yield from _watching(table, "pair_watch_in", Role.PAIR_IN, "saddr")
     yield from _watching(table, "pair_watch_out", Role.PAIR_OUT, "daddr")
-    exempt = [
-        *(
-            f"udp {end} {ports} accept"
-            for end in ("sport", "dport")
-            for ports in (port, _HELPED_PORTS)
-        ),
-        "jump bypass",
-    ]
+    exempt = [f"udp sport {port} accept", f"udp dport {port} accept", "jump bypass"]
     yield chain(
         "pair_arriving",
         [
@@ -82,6 +77,7 @@ def fixed_rules(
         "pair_leaving",
         [
             *exempt,
+            "jump pair_helped",
             *_if_leased(Role.PAIR_ELSEWHERE, "daddr", "pair_watch_out"),
             "jump pair_to_sites",
         ],
@@ -105,6 +101,19 @@ def fixed_rules(
 def key_chain(keys: Sequence[PairKey]) -> str:
     ids = ", ".join(f"0x{key_id(key).hex()}" for key in keys)
     return chain("pair_keys", [f"@th,72,32 {{ {ids} }} goto pair_greeting"])
+
+
+def helper_chain() -> str:
+    """Under a NAT, conntrack's helpers rewrite payloads after our last hook, so our copy is wrong.
+
+    These rules would turn conntrack on, so they are only for a host that already uses it.
+    """
+    helped = [
+        f"ct status & {_HAS_HELPER:#x} != 0",
+        # Signalling that a helper has expected inherits it with no mark. A call's audio does not.
+        *(f"ct status expected udp {end} {_SIGNALLING_PORTS}" for end in ("sport", "dport")),
+    ]
+    return chain("pair_helped", [f"ct status snat,dnat {match} accept" for match in helped])
 
 
 def site_chains(networks: Mapping[Way, list[IpNetwork]]) -> str:

@@ -17,8 +17,8 @@ TEST_PACKAGES := \
 	fish \
 	mandoc \
 	zsh
-# Installing these would start a server, so they are only unpacked. The first on offer is enough.
-TEST_UNPACKED := promtool,prometheus osmo-ggsn
+# Installing these would start a server or hook into apt, so they are only unpacked. The first on offer is enough.
+TEST_UNPACKED := promtool,prometheus osmo-ggsn needrestart
 MACHINE_PACKAGES := curl debian-archive-keyring debootstrap procps
 
 # Without root, the packages that the demo needs are unpacked here too.

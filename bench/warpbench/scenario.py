@@ -60,7 +60,7 @@ BOUNDED = re.compile(r"(\w+)(?: ([/-]) (\S+))?")
 
 
 class Scenario(Table):
-    """docs/warpbench.md describes each key."""
+    """docs/warpbench.md describes the keys that have no comment here."""
 
     topology: str = "site"
     link: LinkSpec = LinkSpec()
@@ -87,6 +87,7 @@ class Scenario(Table):
     light_peers: int = Field(default=0, ge=0, le=16)
     peer_rtts: tuple[Annotated[float, Field(ge=0, le=10_000)], ...] = ()
     churn: float = Field(default=0, ge=0, le=1)
+    #: The mean time for which a flow that churns is there, and away.
     churn_s: float = Field(default=DEFAULT_CHURN_S, ge=0.5, le=3600)
     second_delay_line: LinkSpec | None = None
     second_link: LinkSpec | None = None
@@ -105,14 +106,18 @@ class Scenario(Table):
     gateways: int = Field(default=3, ge=1, le=16)
     ranks: int = Field(default=2, ge=2, le=16)
     steps: int = Field(default=5, ge=1, le=1_000_000)
+    #: The size of the tensor or the model. A job lasts for `steps`, and at least for the duration.
     step_mb: float = Field(default=4, ge=0.001, le=1000)
     master_delay_s: float = Field(default=0, ge=0, le=120)
+    #: Flows of `throughput` and `idle`, peers of `crowd`, or sites of a hub.
     connections: int = Field(default=1, ge=1, le=60_000)
+    #: New connections a second.
     per_s: float = Field(default=0, ge=0, le=100_000)
     host_flows: tuple[Annotated[int, Field(ge=1, le=256)], Annotated[int, Field(ge=0, le=256)]] = (
         1,
         1,
     )
+    #: Mbit/s that the first host sends, if not all that it can.
     host_offered: NonNegativeFloat = 0
     quic_algorithm: Literal["cubic", "reno", "bbr"] = "cubic"
 
@@ -121,23 +126,30 @@ class Scenario(Table):
     goodput: NonNegativeFloat | None = None
     of_bbr: NonNegativeFloat | None = None
     of_cubic: NonNegativeFloat | None = None
+    #: A download's goodput as a multiple of the same download's with no proxy.
     of_direct: NonNegativeFloat | None = None
     of_best: dict[Statistic, PositiveFloat] = Field(default_factory=dict)
     queue_p95_ms: NonNegativeFloat | None = None
     queue_of_bbr: NonNegativeFloat | None = None
     drop_pct: NonNegativeFloat | None = None
+    #: Drops may reach this multiple of the direct sender's, where that is more than `drop_pct`.
     drop_of_bbr: NonNegativeFloat | None = None
     drop_of_cubic: NonNegativeFloat | None = None
+    #: The longest that a flow may deliver nothing, unless direct CUBIC's wait that long too.
     no_progress_s: NonNegativeFloat | None = None
     share: tuple[NonNegativeFloat, NonNegativeFloat] | None = None
     jain: NonNegativeFloat | None = None
+    #: Goodput as a part of what the rate allows, on the emptier of two links.
     fill: NonNegativeFloat | None = None
+    #: Time from connect() to the last byte, as a multiple of the direct sender's.
     transfer_of_bbr: NonNegativeFloat | None = None
     transfer_of_cubic: NonNegativeFloat | None = None
     transfer_p95_of_bbr: NonNegativeFloat | None = None
     transfer_p95_of_cubic: NonNegativeFloat | None = None
     request_p99_ms: NonNegativeFloat | None = None
+    #: From the first new ACK after an outage until 80% of the earlier rate is back.
     recovery_s: NonNegativeFloat | None = None
+    #: The part of the time in which every peer's verdict is jitter.
     reads_jitter: NonNegativeFloat | None = None
 
     @model_validator(mode="before")

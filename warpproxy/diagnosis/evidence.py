@@ -19,6 +19,7 @@ _MOST_JITTER_OF_EXCESS = 3
 #: A floor that stays within this part of its lift is still.
 _STILL_PART = 0.05
 _MARK_EVERY_S = 0.9
+_ALL_PART = 0.999
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +142,10 @@ class Window:
         # Only so many of the suspects turn out to be lost.
         calm_lost = longer.calm_suspected_packets * min(lost / max(longer.suspected_packets, 1), 1)
         rtt_us = 1e6 * recent.rtt_sum_s / slices or path.rtt_us
+        calm_losses = min(longer.calm_losses, calm_lost)
+        # A lone packet is often repaired by a probe, and is no suspect. With no queue, all count.
+        if longer.calm_packets >= _ALL_PART * longer.packets:
+            calm_lost = calm_losses = lost
         fall_us = 1e6 * (recent.fall_root_sum / (recent.prompt_slices or inf)) ** 2
         return Evidence(
             span_s=span_s,
@@ -155,7 +160,7 @@ class Window:
             standing_queue_us=max(min(self._floors_us, default=0) - base_us, 0),
             loss_ratio=loss_ratio,
             calm_packets=longer.calm_packets,
-            calm_losses=min(longer.calm_losses, calm_lost),
+            calm_losses=calm_losses,
             link_loss_ratio=min(calm_lost / max(longer.calm_packets, 1), loss_ratio),
             background_loss_ratio=bottleneck.background_loss_ratio if bottleneck else loss_ratio,
             prompt_share=recent.prompt_slices / slices,

@@ -124,11 +124,12 @@ def diagnose(
         if not _may_be_delayed_acks(evidence):
             return Diagnosis.BOTH if is_reordered else Diagnosis.CONGESTION
         return Diagnosis.LOSS if is_lossy else Diagnosis.UNKNOWN
-    if is_jittery and not (is_lossy and evidence.link_loss_ratio > _CRIPPLING_LOSS_RATIO):
+    is_proven = is_lossy and not _may_be_brimming(evidence)
+    if is_jittery and not (is_proven and evidence.link_loss_ratio > _CRIPPLING_LOSS_RATIO):
         return Diagnosis.JITTER
-    if is_lossy:
-        return Diagnosis.UNKNOWN if _may_be_brimming(evidence) else Diagnosis.LOSS
-    if _may_be_lossy(evidence):
+    if is_proven:
+        return Diagnosis.LOSS
+    if is_lossy or _may_be_lossy(evidence):
         return Diagnosis.UNKNOWN
     return Diagnosis.FULL if fills_link(evidence, part(Diagnosis.FULL)) else Diagnosis.HEALTHY
 
@@ -183,6 +184,8 @@ def _may_be_brimming(evidence: Evidence) -> bool:
     """A buffer that is always full overflows at what looks like a low RTT."""
     if evidence.lift_us > max(0.15 * evidence.base_rtt_us, 0.7 * evidence.excess_rtt_us):
         return True
+    if evidence.lift_us < _TRACE_OF_QUEUE_US:
+        return False
     part = _REMAINING_PART if _is_queue_standing(evidence) else _REMAINING_PART / 2
     return is_busy(evidence) and evidence.background_loss_ratio < part * evidence.link_loss_ratio
 
@@ -230,5 +233,6 @@ def _jitter_explains_lift(evidence: Evidence, part: float) -> bool:
         reach_us /= 2
     elif not is_busy(evidence) and evidence.overflow_ratio < _OVERFLOW_RATIO:
         # A light sender has too few ACKs in a row to show all of the scatter.
-        reach_us = max(reach_us, _FLOOR_FALLS * evidence.jitter_us)
+        falls = _FLOOR_FALLS * (2 if _is_reordered(evidence, 0.5) else 1)
+        reach_us = max(reach_us, falls * evidence.jitter_us)
     return evidence.queue_us < reach_us * (1 + part) / 2

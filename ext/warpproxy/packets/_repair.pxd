@@ -132,7 +132,6 @@ cdef struct Inflow:
     # Packets that were told and never came, with none after them.
     uint32_t misses
     Delay delay
-    int64_t queue_met_ns
     double loss_ratio
 
     Ring gaps

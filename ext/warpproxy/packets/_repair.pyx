@@ -56,10 +56,6 @@ cdef enum:
     # What has waited for a repair leaves at this share of its spacing. In one burst, it would make
     # the sender answer with a burst that the link's buffer cannot take.
     CATCH_UP_PERCENT = 92
-    # A flow that has met no queue for so long has room to catch up sooner. The delay matters to it:
-    # a sender that bounds its window by the least RTT would hardly grow.
-    CALM_MS = 1000
-    CALM_CATCH_UP_PERCENT = 50
     HARMLESS_BURST_PACKETS = 16
     HARMLESS_BURST_US = 1000
     FIRST_PIECE = 1
@@ -351,8 +347,6 @@ cdef class Repair:
             session.losses.excuses += gap.met_queue
         self._discard_repair(gap)
         gap.state, gap.arrived_ns, gap.met_queue = ARRIVED, seen.at_ns, meets_queue(flow)
-        if gap.met_queue:
-            flow.queue_met_ns = seen.at_ns
         flow.misses = 0
         session.counts.matched += 1
         note_packet(&session.lateness, seen.at_ns)
@@ -590,8 +584,6 @@ cdef class Repair:
     cdef void _release(self, int64_t now_ns, Inflow *flow, const Gap *blocker) noexcept nogil:
         cdef Held *held
         cdef int64_t out_ns, limit_ns, spacing_ns
-        cdef bint is_calm = now_ns - flow.queue_met_ns > <int64_t>CALM_MS * NS_PER_MS
-        cdef int64_t percent = CALM_CATCH_UP_PERCENT if is_calm else CATCH_UP_PERCENT
         while ring_length(&flow.held):
             held, out_ns = held_at(flow, flow.held.first), now_ns
             limit_ns = held.since_ns + self._max_repair_ns
@@ -599,7 +591,7 @@ cdef class Repair:
                 if blocker != NULL and is_before(blocker.number, held.number):
                     out_ns = limit_ns
                 elif ring_length(&flow.held) > HARMLESS_BURST_PACKETS:
-                    spacing_ns = (held.since_ns - flow.released_since_ns) // 100 * percent
+                    spacing_ns = (held.since_ns - flow.released_since_ns) // 100 * CATCH_UP_PERCENT
                     out_ns = flow.released_ns + max(spacing_ns, 0)
                     out_ns = min(max(out_ns, now_ns - HARMLESS_BURST_US * NS_PER_US), limit_ns)
                 if not has_come(flow, now_ns, out_ns):

@@ -7,8 +7,8 @@ import pytest
 
 from support.capture import CLIENT, SITE_WAN
 from support.pair_sites import FAR_HOST, HUB, Flow, Sites
-from warpbench.topologies.router_tunnels import TunnelEnd, ipsec
 from warpbench.topologies.sites import events
+from warpbench.topologies.tunnels import TunnelEnd, ipsec
 
 
 @pytest.mark.timeout(900)

@@ -26,7 +26,9 @@ _RATE_ROUNDS = 4
 _FULL_ROUNDS, _GROWTH = 2, 1.2
 #: A round is an RTT. Until the windows hold, that may be overstated, so so many targets bound it.
 _ROUND_TARGETS = 4
-#: After so many rounds without a queue the windows widen by this much a round, and then open.
+#: A round is calm if it has next to no queue, or a short one and less than this part of the rate.
+_UNUSED_RATIO = 0.85
+#: After so many calm rounds the windows widen by this much a round, and then open.
 _CALM_ROUNDS, _WIDENING, _OPENING_ROUNDS = 1, 1.5, 6
 #: An RTT sample counts for so many rounds, or if there is no such, for this long.
 _FRESH_ROUNDS, _STALE_S = 3, 2
@@ -46,6 +48,7 @@ class Downlink:
         self.round_s = SHORTEST_ROUND_S
         self._began_s = now_s
         self._rates = deque([0.0] * _RATE_ROUNDS, _RATE_ROUNDS)
+        self._queues_s = deque([0.0], _RATE_ROUNDS)
         self._calm_rounds = self._full_rounds = 0
 
     @property
@@ -63,7 +66,9 @@ class Downlink:
 
     def steer(self, now_s: float, downloads: Collection[Download]) -> None:
         """Ends a round, and sets each download's window. To be called from `due_s` on."""
-        self.is_holding &= bool(downloads)
+        if not downloads:
+            self.is_holding = False
+            self.target.expect_other_paths()
         # A silence tells nothing of the queue, so the round goes on.
         if self.is_holding and not any(each.round_bytes for each in downloads):
             self.round_s = now_s - self._began_s + SHORTEST_ROUND_S
@@ -90,7 +95,10 @@ class Downlink:
 
     def _decide(self, seen: Round) -> None:
         target = self.target
-        is_calm = seen.queue_s < target.least_s / 2 and not target.is_emptying
+        self._queues_s.append(seen.queue_s)
+        is_unused = seen.rate < _UNUSED_RATIO * self._rate and not target.has_rival
+        calm_s = target.allowed_s if is_unused else target.least_s / 2
+        is_calm = seen.queue_s < calm_s and not target.is_emptying
         self._calm_rounds = self._calm_rounds + 1 if is_calm else 0
         if self.is_holding and self._calm_rounds <= _CALM_ROUNDS:
             target.update(seen)
@@ -105,8 +113,9 @@ class Downlink:
                 self.is_holding, self._full_rounds = True, 0
                 target.start(seen)
         if not target.is_amid_trial:
-            # Without a queue, a low rate is the senders' and not the link's.
-            self._rate = max(*self._rates, self._rate if is_calm and self.is_holding else 0)
+            # Without a long queue, a low rate is the senders' or the windows', and not the link's.
+            may_fall = not self.is_holding or min(self._queues_s) > target.allowed_s
+            self._rate = max(*self._rates, 0 if may_fall else self._rate)
 
     def _set_windows(self, downloads: Sequence[Download]) -> None:
         self._divide(downloads)

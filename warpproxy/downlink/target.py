@@ -10,10 +10,15 @@ from enum import Enum, auto
 from statistics import fmean
 from typing import NamedTuple
 
-#: The least target is a time, or a part of the RTT.
+#: The least target is a time, or a part of the RTT,
 _LEAST_QUEUE_S, _LEAST_QUEUE_RTTS = 0.008, 0.15
-#: Where the rate varies, this times its usual change is kept queued for the next rise.
-_RESERVE_S = 0.08
+#: or so many jitters. Jitter is how far the delay falls by itself in a round, as
+#: a mean over these rounds. A larger fall than this is a queue's.
+_JITTERS, _JITTER_ROUNDS, _LARGEST_FALL_S = 10, 24, 0.008
+#: New downloads start as if so many rounds had shown at least this much.
+_FIRST_JITTER_ROUNDS, _FIRST_JITTER_S = 6, 0.003
+#: No trial runs while the windows are open, so what was found fades by this factor a round.
+_UNTRIED_DECAY = 0.98
 #: No buffer is this long.
 _MOST_QUEUE_S = 4
 #: A window takes a round to show, so a trial's first is not measured.
@@ -24,6 +29,8 @@ _WIDER, _NARROWER, _NARROWEST = 1.25, 0.8, 0.6
 _MOST_TRIALS_BETWEEN = 6
 #: A change of rate counts if it is above this, and a part of the usual change between rounds.
 _NOTABLE_RATIO, _NOISE_MARGIN, _NOISE_GAIN = 0.04, 0.5, 0.1
+#: Under so many least targets there is little delay to save, so a doubt favours throughput.
+_NEAR_LEASTS = 2
 #: The windows allow for this many times an RTT that cannot be shortened. A rival's queue grows.
 _SLACK, _SLACK_FOR_RIVAL = 1.15, 4
 #: A queue is long when it is above the base RTT or the target, by so many least targets.
@@ -34,8 +41,9 @@ _FIRST_PATIENCE_ROUNDS, _MOST_PATIENCE_ROUNDS = 7, 224
 _DRAIN_ROUNDS, _DRAINED_RTTS, _DRAINED_RATIO = 5, 0.25, 0.5
 #: A rival keeps at least this part of the queue through a drain.
 _RIVALS_RATIO = 0.25
-#: A link that has slowed is back at its target within these rounds. A squeeze leaves this part.
-_SQUEEZED_ROUNDS, _SQUEEZED_RATIO = 14, 0.85
+#: A paced rival keeps no queue through a drain, but takes the link bit by bit. Then the queue stays
+#: above so many targets, at this part of the rate, for more rounds than a slower link explains.
+_SQUEEZED_TARGETS, _SQUEEZED_RATIO, _SQUEEZED_ROUNDS = 1.3, 0.85, 12
 #: Beside a rival, the time from one try at a shorter queue to the next.
 _RIVAL_S = 4
 
@@ -70,9 +78,10 @@ class Target:
         self._drained_s = 0.0
         self._recent = deque([Round(0, 0, 0)], _TRIAL_ROUNDS)
         self._baseline_rate = self._noise_ratio = 0.0
-        self._rate_before_long = self._rate_before_over = 0.0
+        self._rate_before_long = self._rate_at_target = 0.0
         self._rounds = self._trials_between = self._trials_left = 0
-        self._long_rounds = self._over_rounds = 0
+        self._long_rounds = self._squeezed_rounds = 0
+        self._jitter_rounds, self._jitter_s = _FIRST_JITTER_ROUNDS, _FIRST_JITTER_S
         self._patience_rounds = _FIRST_PATIENCE_ROUNDS
 
     @property
@@ -90,12 +99,6 @@ class Target:
         """Whether a trial may be why there is no queue."""
         return self.trial in (Trial.NARROWER, Trial.DRAIN) or self._rounds < 0
 
-    @property
-    def _is_squeezed(self) -> bool:
-        """A paced rival keeps no queue through a drain, but takes the link bit by bit."""
-        is_slower = self._baseline_rate < _SQUEEZED_RATIO * self._rate_before_over
-        return is_slower and self._over_rounds >= _SQUEEZED_ROUNDS
-
     def start(self, seen: Round) -> None:
         """Works down from a queue that nothing has held."""
         self.has_rival, self._trials_between, self._long_rounds = False, 0, 0
@@ -104,9 +107,28 @@ class Target:
         self._narrow(seen)
 
     def rest(self, seen: Round) -> None:
-        self.least_s = max(_LEAST_QUEUE_S, _LEAST_QUEUE_RTTS * seen.path_s)
-        self.least_s += _RESERVE_S * max(self._noise_ratio - _NOTABLE_RATIO, 0)
+        """Takes a round in which the windows hold nothing back."""
+        self._recent.append(seen)
+        if seen.rate:
+            self._learn_jitter(seen)
+        self._found_s *= _UNTRIED_DECAY
+        self._settle()
+
+    def expect_other_paths(self) -> None:
+        """For when all downloads have ended."""
+        self._jitter_rounds = _FIRST_JITTER_ROUNDS
+        self._jitter_s = max(self._jitter_s, _FIRST_JITTER_S)
+
+    def _settle(self) -> None:
         self._begin(Trial.NONE, self.allowed_s)
+
+    def _learn_jitter(self, seen: Round) -> None:
+        fall_s = min(max(self._recent[-2].queue_s - seen.queue_s, 0), _LARGEST_FALL_S)
+        self._jitter_rounds = min(self._jitter_rounds + 1, _JITTER_ROUNDS)
+        self._jitter_s += (fall_s - self._jitter_s) / self._jitter_rounds
+        self.least_s = max(
+            _LEAST_QUEUE_S, _LEAST_QUEUE_RTTS * seen.path_s, _JITTERS * self._jitter_s
+        )
 
     def update(self, seen: Round) -> None:
         self._rounds += 1
@@ -114,10 +136,10 @@ class Target:
         if self.trial is Trial.DRAIN:
             self._watch_drain(seen)
             return
-        if seen.queue_s <= self.allowed_s:
-            self._over_rounds, self._rate_before_over = 0, seen.rate
-        else:
-            self._over_rounds += 1
+        if seen.queue_s <= _SQUEEZED_TARGETS * self.allowed_s:
+            self._squeezed_rounds, self._rate_at_target = 0, seen.rate
+        elif seen.rate < _SQUEEZED_RATIO * self._rate_at_target:
+            self._squeezed_rounds += 1
         if seen.queue_s < min(seen.path_s, self.allowed_s) + _LONG_LEASTS * self.least_s:
             self._long_rounds = 0
             self._patience_rounds = max(self._patience_rounds - 1, _FIRST_PATIENCE_ROUNDS)
@@ -137,6 +159,8 @@ class Target:
             # Rises stand for falls too, since a fall may be a rival's doing.
             rise_ratio = max(1 - self._recent[-2].rate / seen.rate, 0)
             self._noise_ratio += _NOISE_GAIN * (2 * rise_ratio - self._noise_ratio)
+            self._learn_jitter(seen)
+            self.queue_s = self.allowed_s
         self._baseline_rate = fmean(each.rate for each in self._recent)
         if self.has_rival:
             if self._rounds * (seen.path_s + seen.queue_s) >= _RIVAL_S:
@@ -145,9 +169,9 @@ class Target:
             self._long_rounds, self._drained_s = 0, min(each.queue_s for each in self._recent)
             self._patience_rounds = min(4 * self._patience_rounds, _MOST_PATIENCE_ROUNDS)
             self._begin(Trial.DRAIN, (_DRAINED_RTTS - 1) * seen.path_s)
-        elif self._is_squeezed:
+        elif self._squeezed_rounds >= _SQUEEZED_ROUNDS:
             self._found_s = seen.queue_with(_WIDER)
-            self.rest(seen)
+            self._settle()
         elif self._rounds >= _STEADY_ROUNDS:
             self._trials_left -= 1
             (self._narrow if self._trials_left < 0 else self._widen)(seen)
@@ -157,8 +181,8 @@ class Target:
 
     def _narrow(self, seen: Round) -> None:
         """At the least target this empties the queue, which shows the base RTTs."""
-        from_s = min(seen.queue_s, self._found_s)
-        rtt_s = seen.path_s + max(from_s, self.least_s)
+        from_s = max(min(seen.queue_s, self._found_s), self.least_s)
+        rtt_s = seen.path_s + from_s
         rtt_s = min(max(seen.path_s + from_s / 2, _NARROWEST * rtt_s), _NARROWER * rtt_s)
         queue_s = rtt_s - seen.path_s
         self._begin(
@@ -177,6 +201,8 @@ class Target:
         margin = self._baseline_rate * (_NOTABLE_RATIO + _NOISE_MARGIN * self._noise_ratio)
         if self.trial is Trial.NARROWER:
             is_unmoved = self.has_rival and seen.queue_with(1 / _SLACK) > self.queue_s
+            if self.queue_s < _NEAR_LEASTS * self.least_s:
+                margin = self._baseline_rate * _NOTABLE_RATIO
             if rate < self._baseline_rate - margin or is_unmoved:
                 self._trials_between = min(2 * self._trials_between + 1, _MOST_TRIALS_BETWEEN)
                 self._trials_left = self._trials_between
@@ -184,11 +210,12 @@ class Target:
             else:
                 self._keep_narrower(seen)
         elif rate > self._baseline_rate + margin:
-            self._found_s = max(self._found_s, min(seen.queue_with(_SLACK), self.queue_s))
+            needed_s = max(seen.queue_with(_SLACK), _NEAR_LEASTS * self.least_s)
+            self._found_s = max(self._found_s, min(needed_s, self.queue_s))
             self._baseline_rate, self._trials_left = rate, min(self._trials_left, 1)
             self._widen(seen)
         else:
-            self.rest(seen)
+            self._settle()
 
     def _keep_narrower(self, seen: Round) -> None:
         is_least = self.queue_s <= self.least_s
@@ -205,5 +232,5 @@ class Target:
     def _recover(self, seen: Round) -> None:
         if self.has_rival:
             self._found_s = max(self._found_s, seen.queue_with(_SLACK_FOR_RIVAL))
-        self.rest(seen)
+        self._settle()
         self._rounds = -_RECOVERY_ROUNDS

@@ -1,13 +1,14 @@
 """Resequencing as a service: watch a sample of a peer's packets, and queue them if they reorder."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address
 
 from warpproxy.diagnosis.units import duration, percent
 from warpproxy.packets._resequencer import MAX_PEERS, Protocol, Resequencer
 from warpproxy.packets._stage import Output
+from warpproxy.packets.lossy_peers import LossyPeers
 from warpproxy.packets.queues import Role
 from warpproxy.packets.service import Duty, Service
 from warpproxy.packets.table import IP_KEYWORDS, PacketTable, chain, dynamic_set, leased
@@ -49,11 +50,17 @@ class Ordering(Service):
         self._table, self._role = table, role
         self._resequencer = Resequencer(output, protocol, max_hold_ms)
         self.stages = {role: self._resequencer}
+        self._lossy_peers = LossyPeers() if protocol == Protocol.TCP else None
+        self._unheld: set[Hashable] = set()
 
     def renew(self, duty: Duty) -> None:
         if duty is Duty.ACTIVE:
-            for address, _, _, hold_ns, _ in self._resequencer.peers(time.monotonic_ns()):
-                if hold_ns:
+            rows = self._resequencer.peers(time.monotonic_ns())
+            if self._lossy_peers:
+                counts = {row[0]: row[-1] for row in rows}
+                self._unheld = self._lossy_peers.find(time.monotonic(), counts)
+            for address, _, _, hold_ns, _ in rows:
+                if hold_ns and address not in self._unheld:
                     self._table.renew(self._role, address)
 
     def totals(self) -> dict[str, int]:
@@ -68,7 +75,7 @@ class Ordering(Service):
             packets = max(counts["packets"], 1)
             peers[address] = PeerOrder(
                 lateness_ns / 1e3,
-                hold_ns / 1e3,
+                0 if address in self._unheld else hold_ns / 1e3,
                 counts["reordered"] / packets,
                 counts["resent"] / packets,
             )

@@ -48,6 +48,7 @@ class Figures(Record):
     transfer_ms: float | None = None
     transfer_p95_ms: float | None = None
     request_p50_ms: float | None = None
+    request_p95_ms: float | None = None
     request_p99_ms: float | None = None
     message_mean_ms: float | None = None
     message_p50_ms: float | None = None

@@ -224,14 +224,12 @@ class Scenario(Table):
             'transfer_kb needs workload = "transfers" or "warm-transfers"': (
                 self.transfer_kb != _DEFAULT_TRANSFER_KB and not self.times_transfers
             ),
-            "download takes peers and flows, and no other traffic, lanes or links": self.download
-            and (
-                any((others, split, far, self.peer_rtts, self.churn))
-                or self.senders > 1
-                or self.workload == "requests"
-            ),
+            "download takes peers, flows and requests, and no rivals, lanes or links": self.download
+            and (any((others, split, far, self.peer_rtts, self.churn)) or self.senders > 1),
             "up and offered exclude each other": self.up and self.offered,
-            "pause_ms needs up": self.pause_ms and not self.up and self.workload not in TRAINING,
+            "pause_ms needs up": (
+                self.pause_ms and not self.up and self.workload not in (*TRAINING, "requests")
+            ),
             "down and both_ends need up or offered": (
                 (self.down > 1 or self.both_ends) and not self.sends_messages
             ),

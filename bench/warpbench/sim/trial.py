@@ -170,7 +170,7 @@ class Play:
         ]
         if self._scenario.workload == "requests":
             asking = self._connect(self.plan.flows[0], packets=0, payload_bytes=REQUEST_BYTES)
-            self._requests = Messages(asking, 1, REQUEST_PAUSE_S)
+            self._requests = Messages(asking, 1, self._scenario.pause_ms / 1000 or REQUEST_PAUSE_S)
         return connections
 
     def _start_transfers(self) -> list[list[Connection]]:

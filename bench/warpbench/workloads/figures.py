@@ -94,6 +94,7 @@ def summarise(scenario: Scenario, plan: Plan, seen: Seen) -> Figures:
     ]
     if steady_ms:
         result.request_p50_ms = quantile(steady_ms, 0.5)
+        result.request_p95_ms = quantile(steady_ms, 0.95)
         result.request_p99_ms = quantile(steady_ms, 0.99)
     if times_ms := _message_times_ms(scenario, seen.messages):
         result = result.model_copy(update=message_figures(times_ms))

@@ -160,7 +160,8 @@ class _Flows:
             traffic.download(Route(*direct, AGAINST_PORT, "cubic"))
         if scenario.workload == "requests":
             route = self._route(SIDE_PORT)
-            self._requests = traffic.ask(route, plan.REQUEST_BYTES, plan.REQUEST_PAUSE_S)
+            pause_s = scenario.pause_ms / 1000 or plan.REQUEST_PAUSE_S
+            self._requests = traffic.ask(route, plan.REQUEST_BYTES, pause_s)
         for port, first_s in zip(self._light, plan.light_starts_s(self._plan), strict=True):
             traffic.burst(self._route(port), plan.LIGHT_BURST_BYTES, first_s, plan.LIGHT_PERIOD_S)
         starts = (

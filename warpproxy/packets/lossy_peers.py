@@ -1,8 +1,11 @@
 """Finds the senders that loss keeps so slow that a hold would only delay their repairs."""
 
 from collections import deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from ipaddress import IPv4Address, IPv6Address
+
+Address = IPv4Address | IPv6Address
 
 #: So many readings with a loss, within so many packets, keep CUBIC under about 30 a round trip.
 #: A fast sender, or one burst of drops, never gets there.
@@ -21,9 +24,9 @@ class _Peer:
 
 class LossyPeers:
     def __init__(self) -> None:
-        self._peers: dict[Hashable, _Peer] = {}
+        self._peers: dict[Address, _Peer] = {}
 
-    def find(self, now_s: float, counts: Mapping[Hashable, Mapping[str, int]]) -> set[Hashable]:
+    def find(self, now_s: float, counts: Mapping[Address, Mapping[str, int]]) -> set[Address]:
         """Takes the resequencer's counts of each peer, a few times a second."""
         self._peers = {key: self._peers.get(key) or _Peer(own) for key, own in counts.items()}
         for key, peer in self._peers.items():

@@ -1,7 +1,7 @@
 """Resequencing as a service: watch a sample of a peer's packets, and queue them if they reorder."""
 
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address
 
@@ -51,7 +51,7 @@ class Ordering(Service):
         self._resequencer = Resequencer(output, protocol, max_hold_ms)
         self.stages = {role: self._resequencer}
         self._lossy_peers = LossyPeers() if protocol == Protocol.TCP else None
-        self._unheld: set[Hashable] = set()
+        self._unheld: set[IPv4Address | IPv6Address] = set()
 
     def renew(self, duty: Duty) -> None:
         if duty is Duty.ACTIVE:

@@ -239,7 +239,10 @@ cdef class Resequencer(Stage):
         if is_before(place.start, stream.expected):
             if place.has_timestamp and self._hold_repair(now_ns, stream, waiting):
                 return
-        elif place.start == stream.expected or not self._hold(now_ns, stream, waiting):
+        elif (
+            place.start == stream.expected or not stream.is_queued
+            or not self._hold(now_ns, stream, waiting)
+        ):
             self._release_up_to(stream, place.start)
             stream.passed_timestamp = place.timestamp
         else:

@@ -1,4 +1,4 @@
-"""needrestart's own config loads our override. `make test-release` runs needrestart itself."""
+"""needrestart's own config loads our override."""
 
 import subprocess
 from pathlib import Path

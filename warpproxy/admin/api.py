@@ -184,6 +184,7 @@ class Api:
         """The routes that components add.
 
         `/api/v1/coverage`: Connections and bytes carried, and why the rest went direct.
+        `/api/v1/downlink`: The queue and the rates of downloads.
         `/api/v1/packets`: Downloads, tunnels and pairs, or what `--observe-only` sees.
         `POST /api/v1/drain`: Stops capture.
         `POST /api/v1/resume`: Resumes it.

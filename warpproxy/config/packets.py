@@ -36,7 +36,7 @@ class PacketsConfig(Section):
         *("pair", "pair_port", "max_repair_ms"),
     )
 
-    #: Help the data that captured connections receive.
+    #: Put the reordered packets of downloads back in order.
     downloads: bool = True
     transit: tuple[Annotated[Literal["gtp", "esp", "wireguard"], AnyCase], ...] = ()
     #: The longest that a packet waits for one that it has overtaken.

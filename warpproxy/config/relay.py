@@ -11,7 +11,7 @@ class RelayConfig(Section):
     restart_only = ("workers",)
 
     workers: int | None = Field(default=None, ge=1, le=64)
-    #: Past it, captured connections go direct and forwarded ones are reset. Default: what `ulimit
+    #: Past it, new connections go direct, or with `--forward` are reset. Default: what `ulimit
     #: -n` allows, but capture takes at most 65,536 at a gateway and 32,768 in a sidecar.
     #:
     #: Capture's tables are sized at the start, so only a value that is set then raises its limit.
@@ -27,7 +27,7 @@ class RelayConfig(Section):
     splice: bool = True
     #: With no pipe free, data is copied. Default: 1/32 of `ulimit -n`, up to 256.
     max_pipes: int | None = Field(default=None, ge=0, le=1 << 16)
-    #: Smaller pipes take more CPU.
+    #: The size of each pipe for `splice()`. Smaller ones take more CPU.
     #:
     #: Without CAP_SYS_RESOURCE, a size over `fs.pipe-max-size` gives 64 KB, and pipes count against
     #: the user's `fs.pipe-user-pages-soft`.
@@ -36,7 +36,7 @@ class RelayConfig(Section):
     #:
     #: Its other flows may wait as long. It does not sleep after a small message.
     batch_delay_us: int = Field(default=200, ge=0, le=1000)
-    #: For dialling a forward's target.
+    #: How long `--forward` waits for its target to answer.
     #:
     #: For a target that is an address, a value under 1 acts as 1.
     connect_timeout_s: float = Field(default=30, ge=0.1, le=120)
@@ -46,9 +46,9 @@ class RelayConfig(Section):
     #:
     #: That is for a receiver that writes but does not read. For a silent one there is no limit.
     reset_timeout_s: float = Field(default=30, ge=0, le=3600)
-    #: TCP keepalive, for `--forward` only.
+    #: Idle time before the first TCP keepalive probe. For `--forward` only.
     keepalive_idle_s: int = Field(default=60, ge=1, le=32767)
-    #: Between probes.
+    #: The time between probes.
     keepalive_interval_s: int = Field(default=10, ge=1, le=32767)
     #: Unanswered probes that end a flow.
     #:

@@ -37,7 +37,7 @@ _ACTIONS = {
     (Direction.DOWNLOAD, State.BOTH): f"{_IN_ORDER} The loss {_SECOND_BOX}",
 }
 _NO_GAIN = {
-    State.CONGESTION: "The link is full, so no box would make this faster.",
+    State.CONGESTION: "The link is full, so no box would make this faster. One may cut its queue.",
     State.HEALTHY: "There is nothing for a box to mend.",
     State.UNKNOWN: "There is not enough traffic to tell.",
 }

@@ -134,6 +134,26 @@ def test_a_finding_gives_its_evidence(changes, evidence):
     assert evidence in finding(judged(make_path(1, **changes)))
 
 
+@pytest.mark.parametrize(
+    ("rtt_us", "blocked_share", "expected"),
+    [(41_000, 0.7, "slow_receiver"), (55_000, 0.7, "full"), (55_000, 1, "slow_receiver")],
+)
+def test_a_window_that_leaves_a_queue_is_no_slow_receiver(rtt_us, blocked_share, expected):
+    recent = judged(make_path(1)).recent
+    recent = replace(recent, rtt_us=rtt_us, blocked_share=blocked_share, full_share=1)
+    assert diagnose(recent.with_queue_before_window(), OwnLoad()) == expected
+
+
+def test_our_queue_behind_a_jittery_peer_does_not_blame_the_uplink():
+    def busy(number, diagnosis, **figures):
+        entry = judged(make_path(number, **FULL), diagnosis=diagnosis)
+        return replace(entry, recent=replace(entry.recent, **figures))
+
+    jittery = busy(1, Diagnosis.JITTER, rtt_us=80_000, jitter_us=35_000, reordered_share=1)
+    trouble = Survey.of([jittery, busy(2, Diagnosis.FULL, rtt_us=60_000)], []).trouble
+    assert (trouble.scope, trouble.is_straggler) == ("peer", True)
+
+
 def test_a_finding_accounts_for_all_the_loss_that_is_shown_beside_it():
     entry = judged(make_path(1, **FULL))
     entry = replace(entry, recent=replace(entry.recent, loss_ratio=0.05))

@@ -20,6 +20,7 @@ _MOST_JITTER_OF_EXCESS = 3
 _STILL_PART = 0.05
 _MARK_EVERY_S = 0.9
 _ALL_PART = 0.999
+_WINDOW_QUEUE_US, _WINDOW_QUEUE_PART, _ALWAYS_BLOCKED_SHARE = 3000.0, 0.1, 0.92
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +81,17 @@ class Evidence:
 
     def without_delay(self) -> "Evidence":
         return replace(self, queue_us=0, jitter_us=0, scatter_us=0, reordered_share=0)
+
+    def with_queue_before_window(self) -> "Evidence":
+        """A window that leaves a queue has room for all that the link can carry.
+
+        A receiver may narrow it to keep that queue short, as another warpproxy does.
+        """
+        has_queue = self.excess_rtt_us > _WINDOW_QUEUE_US + _WINDOW_QUEUE_PART * self.base_rtt_us
+        if not has_queue or self.blocked_share > _ALWAYS_BLOCKED_SHARE:
+            return self
+        waiting_share = self.backlogged_share + self.blocked_share
+        return replace(self, backlogged_share=waiting_share, blocked_share=0)
 
     def with_base_at_floor(self) -> "Evidence":
         """Jitter gives a few RTTs far under the usual floor, and what lies between is no queue."""
@@ -147,7 +159,7 @@ class Window:
         if longer.calm_packets >= _ALL_PART * longer.packets:
             calm_lost = calm_losses = lost
         fall_us = 1e6 * (recent.fall_root_sum / (recent.prompt_slices or inf)) ** 2
-        return Evidence(
+        evidence = Evidence(
             span_s=span_s,
             slices=recent.slices,
             delivery_rate_bps=8 * recent.delivered_bytes / seconds,
@@ -171,6 +183,7 @@ class Window:
             full_share=full_s / seconds,
             rivals_share=rivals_s / seconds,
         )
+        return evidence.with_queue_before_window()
 
     @staticmethod
     def _is_enough(start: "array[float]", totals: "array[float]") -> bool:

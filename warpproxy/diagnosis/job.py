@@ -14,7 +14,7 @@ from warpproxy.diagnosis.units import duration, percent
 _MARGIN = 2.5
 #: A path with under this part of the busiest one's rate carries only notices, and proves little.
 _NOTICES_PART = 0.1
-_LEAST_QUEUE_US = 5000
+_LEAST_QUEUE_US, _OWN_LIFT_US = 5000, 6000
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,9 +75,12 @@ def _is_reordered(edge: Edge) -> bool:
 
 def _is_queued(edge: Edge) -> bool:
     """The job's own bursts lift the floor a little, and leave no queue standing."""
-    if edge.diagnosis not in ("congestion", "both", "jitter", "full"):
+    if edge.diagnosis in ("loss", *_OF_THE_TARGET):
         return False
-    is_deep = edge.lift_us > 0.6 * edge.lowest_rtt_us or edge.standing_queue_us > _LEAST_QUEUE_US
+    is_deep = (
+        edge.lift_us > _OWN_LIFT_US + edge.lowest_rtt_us / 4
+        or edge.standing_queue_us > _LEAST_QUEUE_US
+    )
     return is_deep and edge.lift_us > max(0.8 * edge.jitter_us, _LEAST_QUEUE_US)
 
 
@@ -101,7 +104,8 @@ def _is_unreachable(edge: Edge) -> bool:
 
 
 def _is_blocked(edge: Edge) -> bool:
-    return edge.diagnosis == "slow_receiver"
+    """At its start any window is small, and a path keeps its diagnosis for a few seconds."""
+    return edge.diagnosis == "slow_receiver" and edge.backlogged_share < 0.3
 
 
 def _loss_finding(edge: Edge) -> str:

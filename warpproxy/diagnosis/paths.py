@@ -137,7 +137,8 @@ def diagnose(
 def _diagnose_light(evidence: Evidence, busiest: Evidence, load: OwnLoad, part: float) -> Diagnosis:
     """Its bursts land on top of our own queue, so it needs a fault that this cannot explain."""
     is_delayed_alike = evidence.excess_rtt_us > SPARED_PART * busiest.excess_rtt_us * part
-    if load.diagnosis in (*QUEUED, *JITTERY) and is_delayed_alike:
+    is_spared = load.diagnosis is Diagnosis.JITTER and is_spared_jitter(evidence, busiest)
+    if load.diagnosis in (*QUEUED, *JITTERY) and is_delayed_alike and not is_spared:
         return load.diagnosis
     own_us = load.delay_us + 3 * busiest.excess_rtt_us
     is_lifted = evidence.queue_us > max(_queue_limit_us(evidence, own_us), own_us) * part
@@ -147,6 +148,15 @@ def _diagnose_light(evidence: Evidence, busiest: Evidence, load: OwnLoad, part: 
         return Diagnosis.JITTER
     overflows = busiest.loss_ratio > 0 and load.diagnosis is not Diagnosis.LOSS
     return Diagnosis.LOSS if _is_lossy(evidence, part) and not overflows else Diagnosis.HEALTHY
+
+
+def is_spared_jitter(evidence: Evidence, jittery: Evidence) -> bool:
+    """Its RTT may be just as high, since we keep more queued on a link where one peer jitters."""
+    if _is_reordered(jittery, 1):
+        # A light sender's packets may be too far apart to overtake each other.
+        is_smoother = max(evidence.jitter_us, evidence.scatter_us) < jittery.jitter_us / 2
+        return not _is_reordered(evidence, 0.1) and (is_busy(evidence) or is_smoother)
+    return is_busy(evidence) and evidence.scatter_us < SPARED_PART * jittery.scatter_us
 
 
 def fills_link(evidence: Evidence, part: float = 1, least_backlog: float = 0.5) -> bool:

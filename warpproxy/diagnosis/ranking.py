@@ -13,6 +13,7 @@ from warpproxy.diagnosis.paths import (
     QUEUED,
     SPARED_PART,
     Diagnosis,
+    is_spared_jitter,
 )
 
 #: A path that would have met this many losses, and has not, is spared them.
@@ -93,9 +94,11 @@ def worst_first(paths: Iterable[RankedPath]) -> list[RankedPath]:
 
 def shares_fault(other: RankedPath, worst: RankedPath) -> bool | None:
     """None if the other path has too little traffic to tell."""
+    theirs, fault = other.recent, worst.recent
+    if worst.diagnosis is Diagnosis.JITTER and theirs.is_enough and is_spared_jitter(theirs, fault):
+        return False
     if other.diagnosis is worst.diagnosis:
         return True
-    theirs, fault = other.recent, worst.recent
     if worst.diagnosis in (Diagnosis.UNREACHABLE, Diagnosis.SLOW_RECEIVER):
         # A peer that has been sent nothing since would not show an outage.
         return False if other.status.idle_s < max(worst.status.idle_s - 1, 2) else None

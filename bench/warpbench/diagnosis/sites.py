@@ -11,13 +11,14 @@ from typing import Any
 
 import click
 
+from warpbench.links import Branches
 from warpbench.linkspec import LinkSpec
 from warpbench.namespaces import isolate_process
 from warpbench.proxy_process import ProxyProcess
 from warpbench.testbed import Testbed, peer_address
 from warpbench.workloads.traffic import Route, Traffic
 
-_PORT, _RIVAL_PORT = 80, 81
+_PORT, _RIVAL_PORT, _LANE_PORT = 80, 81, 82
 _LOOK_EVERY_S = 0.5
 _SETTLING_S = 6
 
@@ -28,6 +29,8 @@ class Site:
     start: Callable[[Testbed, Traffic], None]
     #: The uplink's state, the trouble's scope, and the worst diagnosis.
     answer: tuple[str, str, str | None]
+    #: What lies beyond the link for one peer alone.
+    lane: Mapping[str, float] | None = None
 
 
 def _route(testbed: Testbed, peer: int, port: int = _PORT) -> Route:
@@ -61,6 +64,14 @@ def _bystander(testbed: Testbed, traffic: Traffic) -> None:
         traffic.upload(_route(testbed, 0, _RIVAL_PORT))
 
 
+def _two_bulk_peers(testbed: Testbed, traffic: Traffic) -> None:
+    """The first takes the lane, and a third peer is light."""
+    traffic.receive(testbed.server, _LANE_PORT)
+    traffic.upload(_route(testbed, 0, _LANE_PORT))
+    traffic.upload(_route(testbed, 1))
+    traffic.burst(_route(testbed, 2), 12_500, 0, 0.5)
+
+
 SITES = {
     "clean": Site({"rate": 8}, _office, ("full", "none", None)),
     "jitter": Site(
@@ -68,14 +79,22 @@ SITES = {
     ),
     "tokens": Site({"rate": 50, "loss": 2}, _tokens, ("not_full", "peer", "loss")),
     "rivals": Site({"rate": 20, "buf": 100}, _bystander, ("full", "peer", "congestion")),
+    "straggler": Site(
+        {"rate": 10},
+        _two_bulk_peers,
+        ("full", "peer", "jitter"),
+        {"rtt": 60, "jitter": 8, "reorder": 1},
+    ),
 }
 
 
 @contextmanager
 def running(site: Site) -> Iterator[ProxyProcess]:
     arguments = ["--gateway", "lan0", "--bypass", f":{_RIVAL_PORT}", "--drain-timeout", "0"]
+    lanes = [LinkSpec.parse(site.lane)] if site.lane else []
+    branches = Branches(lanes=lanes, routes={_LANE_PORT: (0, len(lanes))})
     with (
-        Testbed(LinkSpec.parse(site.link)) as testbed,
+        Testbed(LinkSpec.parse(site.link), branches=branches) as testbed,
         ProxyProcess(testbed.site, arguments) as proxy,
         Traffic(testbed.link, 1) as traffic,
     ):

@@ -256,6 +256,7 @@ def test_whatever_arrives_is_passed_exactly_once_and_in_time(protocol, make):
     ],
 )
 def test_a_download_is_explained(reception, order, diagnosis, suggests_far_proxy):
-    report = explain("192.0.2.1", reception, order, Duty.ACTIVE)
+    open_downlink = {"capped_peers": [], "state": "open"}
+    report = explain("192.0.2.1", reception, order, Duty.ACTIVE, open_downlink)
     assert report.diagnosis == diagnosis
     assert ("proxy at" in report.action) == suggests_far_proxy

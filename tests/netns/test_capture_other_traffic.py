@@ -98,6 +98,7 @@ def test_dscp_and_mss_carry_over(shared, place):
 
 
 @everywhere
+@pytest.mark.slow
 def test_a_later_change_of_dscp_is_followed(shared, place):
     network, proxy = shared
 

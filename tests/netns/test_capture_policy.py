@@ -14,6 +14,7 @@ def is_carried(proxy, pair):
 
 
 @pytest.mark.parametrize("place", ["gateway", "inbound"])
+@pytest.mark.slow
 def test_sighup_changes_the_policy_and_a_bad_file_does_not(network, place, tmp_path):
     config = tmp_path / "warpproxy.toml"
     config.write_text(f"""[capture]

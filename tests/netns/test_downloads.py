@@ -48,6 +48,7 @@ class Offers(threading.Thread):
 
 
 @pytest.mark.parametrize(("mode", "timestamps"), [("--gateway=lan0", 0), ("--sidecar", 1)])
+@pytest.mark.slow
 def test_a_download_is_held_by_a_window_that_never_shrinks(
     own_namespace, tmp_path, mode, timestamps
 ):

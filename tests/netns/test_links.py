@@ -59,6 +59,7 @@ def probe(testbed, count, gap_s):
 
 
 @pytest.mark.parametrize("reorder", [False, True])
+@pytest.mark.slow
 def test_delay_jitter_and_loss(kind, reorder):
     spec = LinkSpec(rtt_ms=100, jitter_ms=10, reorder=reorder, loss_pct=10)
     with Testbed(spec, kind=kind) as testbed:

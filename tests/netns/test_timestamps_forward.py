@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from support import wait_until
 from support.capture import (
     SERVER,
@@ -11,6 +13,8 @@ from support.capture import (
     has_timestamps,
     sacks_lose_timestamps,
 )
+
+pytestmark = pytest.mark.slow
 
 
 def legs_with_timestamps(network, port, listener):

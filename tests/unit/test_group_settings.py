@@ -1,11 +1,12 @@
 """[[group]] and [uplink]: what is refused, and which group a flow is in."""
 
 import tomllib
-from ipaddress import IPv6Address
+from ipaddress import IPv6Address, ip_address
 
 import pytest
 
 from warpproxy.config import Config, ConfigSources
+from warpproxy.config.groups import GroupFinder
 from warpproxy.congestion.report import Introduction
 from warpproxy.errors import WarpproxyError
 from warpproxy.proxy.groups import policy_of
@@ -125,3 +126,31 @@ def test_a_mistake_is_named(load, text, message):
 def test_only_a_gateway_knows_lan_hosts(load, text):
     with pytest.raises(WarpproxyError, match="needs --gateway"):
         load(text, FORWARD)
+
+
+@pytest.mark.parametrize(
+    ("lan", "far", "ports", "name"),
+    [
+        ("192.168.1.5", "192.0.2.1", (40000, 8100), "backup"),
+        ("fd00:1::5", "2001:db8::1", (873, 40000), "backup"),
+        ("192.168.1.5", "198.51.100.1", (8101, 40000), "office"),
+        ("fd00:2::5", "2001:db8::1", (40000, 443), "far"),
+        ("172.16.0.1", "192.0.2.1", (40000, 443), "other"),
+    ],
+)
+def test_a_download_is_in_the_first_group_that_it_matches(load, lan, far, ports, name):
+    assert GroupFinder(load(GROUPS).group).find(ip_address(lan), ip_address(far), ports) == name
+
+
+@pytest.mark.parametrize(
+    ("keys", "flags", "problem"),
+    [
+        ('download_cap = "2 Mbit/s"', FORWARD, "need --gateway or --sidecar"),
+        ("download_weight = 2\n[downlink]\ncontrol = false", GATEWAY, "need downlink.control"),
+        ("download_weight = true", GATEWAY, "takes a number"),
+        ("download_weight = 0", GATEWAY, "download_weight"),
+    ],
+)
+def test_terms_for_downloads_that_cannot_apply_are_refused(load, keys, flags, problem):
+    with pytest.raises(WarpproxyError, match=problem):
+        load(f'[[group]]\nname = "video"\n{keys}\n', flags)

@@ -22,8 +22,8 @@ _LEAST_FILLED = 0.25
 _OPEN_GAIN, _LEAST_OPEN_BYTES = 6, 256 << 10
 #: The link's rate is the most that these last rounds have brought.
 _RATE_ROUNDS = 4
-#: The link is full once so many rounds in a row have had a queue, and less growth than this.
-_FULL_ROUNDS, _GROWTH = 2, 1.2
+#: The link is full after so many rounds with a queue of so many targets, and less growth than this.
+_FULL_ROUNDS, _FULL_TARGETS, _GROWTH = 2, 1.5, 1.2
 #: A round is an RTT. Until the windows hold, that may be overstated, so so many targets bound it.
 _ROUND_TARGETS = 4
 #: A round is calm if it has next to no queue, or a short one and less than this part of the rate.
@@ -107,7 +107,8 @@ class Downlink:
         if self.is_holding:
             self.is_holding = self._calm_rounds < _OPENING_ROUNDS
         else:
-            is_full = seen.queue_s > target.queue_s and seen.rate < _GROWTH * self._rates[-2]
+            has_queue = seen.queue_s > _FULL_TARGETS * target.queue_s
+            is_full = has_queue and seen.rate < _GROWTH * self._rates[-2]
             self._full_rounds = self._full_rounds + 1 if is_full else 0
             if self._full_rounds >= _FULL_ROUNDS:
                 self.is_holding, self._full_rounds = True, 0

@@ -14,7 +14,9 @@ from typing import NamedTuple
 _LEAST_QUEUE_S, _LEAST_QUEUE_RTTS = 0.008, 0.15
 #: or so many jitters. Jitter is how far the delay falls by itself in a round, as
 #: a mean over these rounds. A larger fall than this is a queue's.
-_JITTERS, _JITTER_ROUNDS, _LARGEST_FALL_S = 10, 24, 0.008
+_JITTERS, _JITTER_ROUNDS, _LARGEST_FALL_S = 14, 24, 0.008
+#: Busy hosts make this much of it, which needs no room.
+_HOSTS_JITTER_S = 0.001
 #: New downloads start as if so many rounds had shown at least this much.
 _FIRST_JITTER_ROUNDS, _FIRST_JITTER_S = 6, 0.003
 #: No trial runs while the windows are open, so what was found fades by this factor a round.
@@ -126,9 +128,8 @@ class Target:
         fall_s = min(max(self._recent[-2].queue_s - seen.queue_s, 0), _LARGEST_FALL_S)
         self._jitter_rounds = min(self._jitter_rounds + 1, _JITTER_ROUNDS)
         self._jitter_s += (fall_s - self._jitter_s) / self._jitter_rounds
-        self.least_s = max(
-            _LEAST_QUEUE_S, _LEAST_QUEUE_RTTS * seen.path_s, _JITTERS * self._jitter_s
-        )
+        for_jitter_s = _JITTERS * (self._jitter_s - _HOSTS_JITTER_S)
+        self.least_s = max(_LEAST_QUEUE_S, _LEAST_QUEUE_RTTS * seen.path_s, for_jitter_s)
 
     def update(self, seen: Round) -> None:
         self._rounds += 1
@@ -140,6 +141,9 @@ class Target:
             self._squeezed_rounds, self._rate_at_target = 0, seen.rate
         elif seen.rate < _SQUEEZED_RATIO * self._rate_at_target:
             self._squeezed_rounds += 1
+            # A link that has slowed stays there, so half of the rounds must show a second fall.
+            if self._squeezed_rounds == _SQUEEZED_ROUNDS // 2:
+                self._rate_at_target = seen.rate
         if seen.queue_s < min(seen.path_s, self.allowed_s) + _LONG_LEASTS * self.least_s:
             self._long_rounds = 0
             self._patience_rounds = max(self._patience_rounds - 1, _FIRST_PATIENCE_ROUNDS)

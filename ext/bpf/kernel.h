@@ -8,6 +8,7 @@
 
 enum { BPF_RB_NO_WAKEUP = 1, BPF_RB_FORCE_WAKEUP = 2 };
 enum { AF_INET6 = 10, TCP_CA_LOSS = 4, CA_EVENT_TX_START = 0, TCP_ECN_OK = 1 };
+enum { SOL_TCP = 6, TCP_BPF_RTO_MIN = 1004 };
 enum { SK_PACING_NONE, SK_PACING_NEEDED };
 
 /* Reads a bit field of at most 32 bits' storage, wherever this kernel keeps it. */
@@ -87,6 +88,7 @@ struct tcp_sock {
 	u32 prior_cwnd;
 	u32 mss_cache;
 	u32 srtt_us; /* times eight */
+	u32 rttvar_us;
 	u32 packets_out;
 	u32 sacked_out;
 	u32 lost_out;

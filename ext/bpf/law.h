@@ -30,6 +30,17 @@
 #define WARP_REORDERED_ONE_IN 16
 /* A hole this many windows old has been forgotten: its repairs are seldom lost so often. */
 #define WARP_STRANDED_WINDOWS 6
+/* Linux's floor on the time that it waits beyond the RTT, and ours, which is two of its longest
+ * ticks once it is rounded up. */
+#define WARP_STOCK_PATIENCE_MS 200
+#define WARP_LEAST_PATIENCE_MS 12
+/* A needless timeout resends a whole flight, so only flights up to this size risk one. */
+#define WARP_SMALL_FLIGHT_PACKETS 32
+/* ACKs are habitually late when more than one in this many is. */
+#define WARP_LATE_ONE_IN 64
+#define WARP_FULL_FLIGHT 255
+/* The unit in which waking flows are counted. */
+#define WARP_ONE_FLOW 256
 #define WARP_UNPACED (~0ULL)
 
 /* A socket's running totals. They wrap. */
@@ -43,7 +54,7 @@ struct warp_totals {
 	u32 reordered_packets;
 };
 
-/* What the law reads from a socket, and the two things that it sets. */
+/* What the law reads from a socket, and the three things that it sets. */
 struct warp_socket {
 	u64 now_us;
 	u64 peer[2];
@@ -54,9 +65,11 @@ struct warp_socket {
 	u32 sacked_packets;
 	u32 segment_bytes;
 	u32 srtt_us;
+	u32 patience_us; /* the timeout less the RTT */
 	u32 flags; /* warp_report_flag */
 	u32 interface;
 	u32 window_packets;
+	u32 least_patience_ms; /* 0 leaves it as it is */
 	u64 rate;
 };
 
@@ -80,9 +93,12 @@ struct warp_flow {
 	u32 backed_off_at_us;
 	u32 growth_credit;
 	u32 portion_id;
-	u8 past_slow_start;
-	u8 was_directed;
-	u8 was_hungry;
+	u8 burst_packets; /* the largest flight since it woke, up to WARP_FULL_FLIGHT */
+	u8 lateness;
+	u8 least_patience_ms;
+	u8 past_slow_start : 1;
+	u8 was_directed : 1;
+	u8 was_hungry : 1;
 	u8 opened : 1;
 	u8 woke : 1;
 };
@@ -264,6 +280,33 @@ WARP_INLINE void warp_await_timeout(struct warp_socket *socket)
 		socket->window_packets = warp_min(socket->window_packets, repairs_only);
 }
 
+WARP_INLINE u32 warp_wanted_patience_ms(u32 srtt_us)
+{
+	return warp_min(warp_max(srtt_us / 4000, WARP_LEAST_PATIENCE_MS), WARP_STOCK_PATIENCE_MS);
+}
+
+WARP_INLINE void warp_count_late_ack(struct warp_flow *flow)
+{
+	flow->lateness = warp_min(flow->lateness + WARP_LATE_ONE_IN, 255);
+}
+
+/* No later packet reveals the loss of a lone one, so it waits for the timeout, whose floor we lower.
+ * That cannot be undone: a floor above Linux's present patience does not raise it, and hides the
+ * RTT's variation from it. So we lower it only on a path that loses packets. Linux then takes ten
+ * rounds to come down, and we stop it if the peer shows meanwhile that it delays its ACKs. */
+WARP_INLINE void warp_set_patience(struct warp_flow *flow, struct warp_socket *socket,
+				   const struct warp_directive *directive)
+{
+	u32 least_ms = warp_min(socket->patience_us / 1000, WARP_STOCK_PATIENCE_MS);
+
+	flow->lateness -= flow->lateness > 0;
+	if (directive->loses_packets && flow->burst_packets <= WARP_SMALL_FLIGHT_PACKETS &&
+	    flow->lateness <= WARP_LATE_ONE_IN)
+		least_ms = warp_min(least_ms, warp_wanted_patience_ms(socket->srtt_us));
+	if (least_ms >= WARP_LEAST_PATIENCE_MS && least_ms != flow->least_patience_ms)
+		socket->least_patience_ms = flow->least_patience_ms = least_ms;
+}
+
 WARP_INLINE void warp_reno_window(struct warp_flow *flow, struct warp_socket *socket,
 				  u32 acked_packets, int congested)
 {
@@ -328,6 +371,8 @@ WARP_INLINE void warp_on_open(struct warp_flow *flow, struct warp_socket *socket
 {
 	__builtin_memset(flow, 0, sizeof(*flow));
 	flow->opened = 1;
+	flow->burst_packets = WARP_FULL_FLIGHT;
+	flow->least_patience_ms = WARP_STOCK_PATIENCE_MS;
 	flow->reported = socket->totals;
 	flow->seen_delivered_bytes = socket->totals.delivered_bytes;
 	flow->seen_signals = socket->totals.lost_packets + socket->totals.marked_packets;
@@ -336,13 +381,14 @@ WARP_INLINE void warp_on_open(struct warp_flow *flow, struct warp_socket *socket
 }
 
 /* Data is about to leave with none in flight. No ACK will correct the rate for a round trip, so
- * the k-th flow to wake in that time takes 1/k of an even share: together under twice the rate. */
+ * the k-th flow to wake in that time takes 1/k of an even share: together under twice the rate.
+ * A flow whose last burst filled only part of the pipe counts as that part of a flow. */
 WARP_INLINE void warp_on_wake(struct warp_flow *flow, struct warp_socket *socket,
 			      struct warp_board *board)
 {
 	struct warp_path *path = warp_find_path(flow, socket, board);
 	struct warp_directive *directive;
-	u64 woken, hungry, cold_rate;
+	u64 rank, hungry, share, cold_rate, last_packets = flow->burst_packets;
 
 	warp_read_assignment(flow, board);
 	/* A slow pace also empties the flight between bursts, and that is no pause. */
@@ -350,6 +396,7 @@ WARP_INLINE void warp_on_wake(struct warp_flow *flow, struct warp_socket *socket
 		return;
 	warp_begin_span(flow, socket->now_us);
 	flow->woke = 1;
+	flow->burst_packets = 0;
 	if (!path || !warp_is_directed(path, board, socket->now_us) ||
 	    warp_is_stranger(flow, board)) {
 		socket->window_packets = warp_min(socket->window_packets, WARP_INITIAL_WINDOW);
@@ -362,10 +409,15 @@ WARP_INLINE void warp_on_wake(struct warp_flow *flow, struct warp_socket *socket
 		directive->woken_at_us = socket->now_us;
 		directive->woken_flows = 0;
 	}
-	woken = warp_max(++directive->woken_flows, 1);
-	hungry = directive->hungry_flows;
-	warp_obey(flow, socket, path, board,
-		  warp_share(flow, path, board) * warp_max(hungry, 1) / ((hungry + woken) * woken));
+	share = warp_share(flow, path, board);
+	rank = WARP_ONE_FLOW + directive->woken_flows;
+	directive->woken_flows += last_packets == WARP_FULL_FLIGHT
+		? WARP_ONE_FLOW
+		: warp_min(WARP_ONE_FLOW * warp_rate_of_window(socket, last_packets) / (share + 1),
+			   WARP_ONE_FLOW);
+	hungry = (u64)directive->hungry_flows * WARP_ONE_FLOW;
+	share = share * warp_max(hungry, WARP_ONE_FLOW) / (hungry + rank);
+	warp_obey(flow, socket, path, board, share * WARP_ONE_FLOW / rank);
 	/* No worse off than a flow to a peer that we know nothing of. */
 	cold_rate = path->is_limited ? 0 : warp_rate_of_window(socket, WARP_INITIAL_WINDOW);
 	cold_rate = warp_within_group_cap(flow, board, cold_rate);
@@ -375,10 +427,13 @@ WARP_INLINE void warp_on_wake(struct warp_flow *flow, struct warp_socket *socket
 }
 
 /* The peer's timestamp is taken to count milliseconds, and user space checks that. Zero is none. */
-WARP_INLINE void warp_on_rtt(struct warp_flow *flow, u32 now_us, u32 rtt_us, u32 peer_stamp_ms)
+WARP_INLINE void warp_on_rtt(struct warp_flow *flow, u32 now_us, u32 rtt_us, u32 srtt_us,
+			     u32 peer_stamp_ms)
 {
 	u32 forward_us = peer_stamp_ms ? (peer_stamp_ms * 1000 - (now_us - rtt_us)) | 1 : 0;
 
+	if (rtt_us > srtt_us + 1000 * warp_wanted_patience_ms(srtt_us))
+		warp_count_late_ack(flow);
 	/* One ACK without a timestamp spoils the span, whose two minima are compared. */
 	if (!flow->rtt_samples || !forward_us ||
 	    (flow->forward_min_us && (s32)(forward_us - flow->forward_min_us) < 0))
@@ -418,11 +473,16 @@ WARP_INLINE int warp_on_ack(struct warp_flow *flow, struct warp_socket *socket,
 	}
 	flow->seen_signals = signals;
 	flow->was_hungry = !!(socket->flags & WARP_HUNGRY);
+	flow->burst_packets = warp_min(
+		warp_max(flow->burst_packets, flow->was_hungry ? WARP_FULL_FLIGHT
+							       : socket->in_flight_packets + acked_packets),
+		WARP_FULL_FLIGHT);
 
 	if (path && warp_is_directed(path, board, socket->now_us)) {
 		warp_obey(flow, socket, path, board, warp_share(flow, path, board));
 		warp_brake(flow, socket, acked_packets);
 		warp_await_timeout(socket);
+		warp_set_patience(flow, socket, warp_directive_of(path, board));
 		flow->was_directed = 1;
 	} else {
 		warp_reno_window(flow, socket, acked_packets, congested);
@@ -469,6 +529,8 @@ WARP_INLINE void warp_write_report(struct warp_flow *flow, const struct warp_soc
 	report->delivered_bytes = flow->seen_delivered_bytes - before->delivered_bytes;
 	report->lost_packets = totals->lost_packets - before->lost_packets;
 	report->duplicate_packets = totals->duplicate_packets - before->duplicate_packets;
+	if (report->duplicate_packets)
+		warp_count_late_ack(flow);
 	report->marked_packets = totals->marked_packets - before->marked_packets;
 	report->retransmitted_packets = totals->retransmitted_packets - before->retransmitted_packets;
 	report->rtt_samples = flow->rtt_samples;

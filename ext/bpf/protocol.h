@@ -29,7 +29,9 @@ struct warp_directive {
 	u32 mode;
 	u32 hungry_flows;
 	u32 report_every_us;
-	/* The kernel's own count of flows that woke before user space could hear of them. */
+	u32 loses_packets;
+	/* The kernel's own count of flows that woke before user space could hear of them, in
+	 * units of WARP_ONE_FLOW. */
 	u32 woken_flows;
 	u32 woken_at_us;
 };

@@ -142,6 +142,8 @@ WARP_INLINE void read_socket(struct sock *sk, struct warp_socket *socket)
 	socket->sacked_packets = tp->sacked_out;
 	socket->segment_bytes = segment_bytes;
 	socket->srtt_us = tp->srtt_us ? tp->srtt_us >> 3 : WARP_NEAR_RTT_US;
+	socket->patience_us = tp->rttvar_us;
+	socket->least_patience_ms = 0;
 	socket->flags = flags;
 	socket->interface = sk->sk_rx_dst_ifindex;
 	read_real_path(sk, socket);
@@ -279,7 +281,7 @@ int warp_rtt(u64 *arguments)
 	    warp_can_time_repairs(tp->reord_seen, tp->delivered, has_timed_out((void *)tp)))
 		rtt_us = tp->rack.rtt_us;
 	if (rtt_us >= 0)
-		warp_on_rtt(flow_of((void *)tp), tp->tcp_mstamp, rtt_us,
+		warp_on_rtt(flow_of((void *)tp), tp->tcp_mstamp, rtt_us, tp->srtt_us >> 3,
 			    READ_BITS(tp, rx_opt.saw_tstamp) ? tp->rx_opt.rcv_tsval : 0);
 	return 0;
 }
@@ -301,6 +303,11 @@ int warp_ack(u64 *arguments)
 		send_report(flow, &socket, board);
 	}
 	write_socket(sk, &socket);
+	if (socket.least_patience_ms) {
+		int least_us = socket.least_patience_ms * 1000;
+
+		bpf_setsockopt(sk, SOL_TCP, TCP_BPF_RTO_MIN, &least_us, sizeof(least_us));
+	}
 	return 0;
 }
 

@@ -87,7 +87,7 @@ def test_reordering_is_jitter_for_most_of_a_run_and_the_link_is_used(upload):
     assert bottleneck.drop_pct < 5
     # What takes reordering for congestion leaves the link nearly empty.
     full_packets = REORDER["rate"] * 1e6 / 8 / MTU_BYTES * INTERVAL_S
-    assert median(part.arrived for part in bottleneck.series) > full_packets / 3
+    assert median(part.arrived for part in bottleneck.series) > 0.6 * full_packets
 
 
 @pytest.mark.slow
@@ -110,7 +110,7 @@ def test_max_rate_holds(upload, tmp_path, flows):
     running = upload({"rate": 30}, "--congestion=warp", f"--config={config}", flows=flows)
     wait_until(running.paths)
     time.sleep(1)
-    assert 2 < running.goodput_mbps(3) < 4.6
+    assert 2.5 < running.goodput_mbps(3) < 4.6
 
 
 @pytest.mark.slow

@@ -63,6 +63,18 @@ def test_an_exception_does_not_end_the_thread(source, control, monkeypatch, capl
     assert "the controller failed, and starts afresh" in caplog.text
 
 
+def test_one_paths_exception_leaves_the_other_paths_their_models(source, control, caplog):
+    source.waiting.append([ORDINARY._replace(peer=n, flow_id=n) for n in (1, 2)])
+    wait_until(lambda: len(control.paths()) == 2)
+    kept = next(path for path in control.paths() if path.peer == "::2")
+    source.waiting.append([ORDINARY._replace(peer=1, flow_id=1, rtt_min_us=None)])
+    wait_until(lambda: [path.peer for path in control.paths()] == ["::2"])
+    assert control.paths()[0].delivered_bytes == kept.delivered_bytes > 0
+    assert "the model of ::1 failed" in caplog.text
+    source.waiting.append([ORDINARY._replace(peer=1, flow_id=1)])
+    wait_until(lambda: len(control.paths()) == 2)
+
+
 def test_a_step_of_the_wall_clock_is_followed(source, control, monkeypatch):
     source.waiting.append([ORDINARY])
     wait_until(control.paths)

@@ -4,7 +4,7 @@ from statistics import median
 
 import pytest
 
-from support.simulator import MEGABYTE, drop_pct, start, transfer_s
+from support.simulator import MEGABYTE, drop_pct, play, start, transfer_s
 from warpbench.linkspec import LinkSpec
 from warpbench.sim.simulation import SEGMENT_BYTES, Simulation
 
@@ -50,7 +50,7 @@ def exchange(link, algorithm, seed, duration_s=12):
 )
 def test_an_exchange_neither_collapses_nor_floods(link):
     goodputs_mbps, drops_pct = zip(*(exchange(link, "warp", seed) for seed in SEEDS), strict=True)
-    assert median(goodputs_mbps) > max(35, 0.75 * exchange(link, "bbr", 1)[0])
+    assert min(goodputs_mbps) > max(35, 0.75 * exchange(link, "bbr", 1)[0])
     assert median(drops_pct) < 2
 
 
@@ -75,6 +75,31 @@ def test_bursts_shorter_than_a_probe_still_find_the_capacity(seed):
         durations_s.append(transfer_s(simulation, flow))
         simulation.advance(0.02)
     assert median(durations_s[20:]) < 0.11
+
+
+@pytest.mark.parametrize(
+    ("link", "pause_ms", "best_ms"),
+    [({"rate": 50, "rtt": 20}, 100, 186), ({"rtt": 30, "buf": 8}, 300, 113)],
+    ids=str,
+)
+def test_bursts_go_at_the_links_rate_and_are_no_jitter(link, pause_ms, best_ms):
+    """The best is the time that the link takes for a megabyte, and one round trip."""
+    for seed in SEEDS:
+        run = play(link, seed=seed, up=1_000_000, pause_ms=pause_ms)
+        assert run.figures.message_mean_ms < 1.06 * best_ms
+        assert run.figures.drop_pct < 1
+        assert run.statuses[-1][1].jitter_us < 3000
+
+
+def test_short_messages_to_many_peers_take_one_round_trip_through_loss():
+    link = {"loss": 1, "ack_loss": 1, "jitter": 2}
+    assert play(link, peers=8, up=20_000, pause_ms=30).figures.message_p50_ms < 55
+
+
+def test_a_lone_packet_is_repaired_in_about_two_round_trips():
+    link = {"loss": 3, "jitter": 2}
+    figures = play(link, peers=4, up=300, pause_ms=30, duration_s=30).figures
+    assert 80 < figures.message_p99_ms < 110
 
 
 def test_an_exchange_within_a_site_loses_no_more_than_reno():

@@ -6,6 +6,7 @@ from math import inf
 import pytest
 
 from warpproxy.congestion import Verdict
+from warpproxy.congestion.model.base import Base
 from warpproxy.congestion.model.capacity import CapacityModel
 from warpproxy.congestion.model.cushion import CushionModel
 from warpproxy.congestion.model.delay import DelayModel
@@ -13,9 +14,8 @@ from warpproxy.congestion.model.jitter import JitterModel
 from warpproxy.congestion.model.loss import LossModel
 from warpproxy.congestion.model.sampler import Sample, Sampler
 from warpproxy.congestion.model.verdict import Judge
-from warpproxy.congestion.params import Params
+from warpproxy.congestion.reasons import Reason
 
-PARAMS = Params()
 SPAN_S = 0.008
 RTT_S = 0.04
 RATE = 12.5e6
@@ -27,15 +27,18 @@ class Feed:
 
     def __init__(self):
         self.sample = Sample(now_s=100.0, sent_at_s=100.0 - RTT_S)
-        self.delay, self.loss = DelayModel(PARAMS), LossModel(PARAMS)
-        self.capacity, self.cushion = CapacityModel(PARAMS, RATE), CushionModel(PARAMS)
+        self.delay, self.loss = DelayModel(Base()), LossModel()
+        self.capacity, self.cushion = CapacityModel(RATE), CushionModel()
 
     def run(self, duration_s, *, rate=RATE, delay_s=RTT_S, loss=0.0, is_full=True, **fields):
         """`delay_s` may be a function that draws one."""
         for _ in range(round(duration_s / SPAN_S)):
             now_s = self.sample.now_s + SPAN_S
             rtt_s = delay_s() if callable(delay_s) else delay_s
-            usual = {"max_loss": 0.1, "hungry_flows": 1, "is_fed": True}
+            usual = {
+                "max_loss": 0.1,
+                "hungry_flows": 1,
+            }
             usual["sent_span_s"] = now_s - rtt_s - self.sample.sent_at_s
             self.sample = sample = Sample(
                 now_s=now_s,
@@ -44,26 +47,26 @@ class Feed:
                 sent_at_s=now_s - rtt_s,
                 delay_s=rtt_s,
                 is_timed=True,
-                sent_bytes=rate * SPAN_S,
                 delivered_bytes=rate * SPAN_S * (1 - loss),
                 lost_bytes=rate * SPAN_S * loss,
                 segment_bytes=SEGMENT_BYTES,
                 **(usual | fields),
             )
-            self.delay.update(sample, True, 0.0)
+            self.delay.update(sample, True, True)
             self.loss.update(sample, RTT_S, RATE * RTT_S, self.delay.has_room)
             self.cushion.update(sample, self.delay, True)
             background = min(self.loss.ratio, self.loss.background)
-            verdict = Judge(PARAMS, is_full=is_full, target_queue_s=inf)
-            self.capacity.update(sample, self.delay, rate, background, verdict)
+            verdict = Judge(is_full=is_full, target_queue_s=inf)
+            self.capacity.update(sample, self.delay, verdict, rate, background, False, False)
         return self
 
     def drain(self, duration_s, **fields):
+        self.loss.begin_drain()
         self.loss.acquit(self.sample.now_s, self.sample.now_s + duration_s)
         return self.run(duration_s + 0.1, **fields)
 
     def judge(self, forced=None, rate=RATE):
-        judge = Judge(PARAMS, forced)
+        judge = Judge(forced)
         judge.update(self.sample, self.delay, self.loss.excess, rate, 0.0)
         return judge
 
@@ -80,14 +83,14 @@ def jittery(spread_s, queue_s=0.0):
 
 class TestSampler:
     def hear(self, sampler, now_s, delay_s=RTT_S, weight=1.0):
-        sampler.count(now_s, 3000, 2000, 1000, 0, 0)
+        sampler.count(now_s, 2000, 1000, 0, 0)
         sampler.time(Sample(sent_at_s=now_s - delay_s, delay_s=delay_s), weight)
 
     def close(self, sampler, now_s, hungry_flows=1):
         return sampler.close(now_s, SPAN_S, SPAN_S, hungry_flows, RATE)
 
     def started(self, hungry_flows=1):
-        sampler = Sampler(PARAMS, Sample(now_s=9.99))
+        sampler = Sampler(Sample(now_s=9.99))
         self.hear(sampler, 10)
         assert self.close(sampler, 10, hungry_flows)
         return sampler
@@ -99,7 +102,7 @@ class TestSampler:
         self.hear(sampler, 10.010, 0.080, weight=1)
         assert self.close(sampler, 10.010)
         sample = sampler.sample
-        assert (sample.sent_bytes, sample.delivered_bytes, sample.lost_bytes) == (6000, 4000, 2000)
+        assert (sample.delivered_bytes, sample.lost_bytes) == (4000, 2000)
         assert (sample.span_s, sample.delay_s) == pytest.approx((0.010, 0.050))
         assert not sample.follows_gap
 
@@ -115,7 +118,7 @@ class TestSampler:
 
 class TestJitter:
     def of(self, rtts_s, slack_s=0.0, jitter=None):
-        jitter = jitter or JitterModel(PARAMS)
+        jitter = jitter or JitterModel()
         for rtt_s in rtts_s:
             jitter.update(SPAN_S, slack_s, rtt_s, rtt_s, rtt_s)
         return jitter
@@ -151,12 +154,20 @@ class TestDelay:
             0.03, abs=0.005
         )
 
-    def test_a_shorter_route_is_followed_at_once_and_a_longer_when_told(self):
+    def test_a_shorter_route_is_followed_at_once_and_a_longer_after_a_drain(self):
         feed = Feed().run(1).run(RTT_S, delay_s=0.02)
         assert feed.delay.base_rtt_s == pytest.approx(0.02)
-        feed.run(1, delay_s=0.08).delay.rebase(0.08, rerouted=True)
+        base = feed.run(1, delay_s=0.08).delay.base
+        assert base.judge_drain(feed.sample, 0.08, 0.08, 0, 0.003, False) is Reason.UNDECIDED
+        assert not base.judge_halving(0.08, 0.001, True)
         feed.run(RTT_S, delay_s=0.08)
         assert (feed.delay.base_rtt_s, feed.delay.queue_s) == pytest.approx((0.08, 0), abs=1e-9)
+
+    def test_a_level_that_moves_while_we_send_half_is_a_queue_and_leaves_the_base(self):
+        base = Feed().run(1).run(1, delay_s=0.08).delay.base
+        assert not base.judge_halving(0.08, 0.001, False)
+        assert base.judge_halving(0.07, 0.001, True)
+        assert base.level_s == pytest.approx(RTT_S)
 
 
 class TestLoss:
@@ -213,7 +224,10 @@ class TestCushion:
 
     def test_fades_on_a_rough_link_call_for_a_deep_one_until_they_stop(self):
         feed = self.stepping(RATE / 10, 0.02)
-        assert (feed.cushion.is_deep, feed.cushion.size_s) == (True, pytest.approx(0.08))
+        assert (feed.cushion.is_deep, feed.cushion.size_s) == (
+            True,
+            pytest.approx(1.25 * feed.delay.base_rtt_s),
+        )
         assert not feed.run(60, **jittery(0.02)).cushion.is_deep
 
     def test_jitter_alone_or_another_senders_smooth_bursts_call_for_none(self):
@@ -244,7 +258,9 @@ class TestCapacity:
         assert Feed().run(3, **jittery(0.02)).capacity.rate == pytest.approx(RATE, rel=0.05)
 
     def test_a_sender_with_little_to_send_does_not_lower_it(self):
-        feed = Feed().run(1).run(2, rate=RATE / 10, is_full=False, is_fed=False, hungry_flows=0)
+        feed = (
+            Feed().run(1).run(2, rate=RATE / 10, is_full=False, is_app_limited=True, hungry_flows=0)
+        )
         assert feed.capacity.rate == pytest.approx(RATE, rel=0.02)
 
     def test_the_links_own_loss_takes_none_of_it_and_a_policers_does(self):

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from warpproxy.congestion.model.sampler import Sample
 from warpproxy.congestion.modes.guard import Guard
-from warpproxy.congestion.params import Params
 
 SEGMENT_BYTES = 1448
 SAMPLES_PER_ROUND = 4
@@ -21,7 +20,7 @@ greeds = st.floats(2, 100)
 
 class Link:
     def __init__(self, round_s, max_loss):
-        self.guard, self._now_s = Guard(Params()), 0.0
+        self.guard, self._now_s = Guard(), 0.0
         self._round_s, self._max_loss = round_s, max_loss
 
     def run(self, rounds, wanted_rate, capacity, background=0.0):

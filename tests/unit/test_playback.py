@@ -86,15 +86,16 @@ def test_any_numbers_in_range_replay_to_valid_json(seed):
 
 def test_each_live_decision_is_printed_with_its_reason(tmp_path):
     rows = [[*row, 0] for row in steady(300)]
-    rows[20][-1], rows[250][-1], rows[260][-1] = int(Reason.FLAT), int(Reason.ROOM), 9999
+    room = "the queue is empty and nothing is lost"  # a reason that only 0.2.0 gives
+    rows[20][-1], rows[250][-1], rows[260][-1] = int(Reason.FLAT), 11, 9999
     content = encoded(rows, [*FIELDS, "decision"])
     assert json.loads(printed(tmp_path, content, "--json").stdout)["decisions"] == [
         {"time_s": 0.1, "state": "drain", "reason": Reason.FLAT.text},
-        {"time_s": 1.25, "state": "probe", "reason": Reason.ROOM.text},
+        {"time_s": 1.25, "state": "probe", "reason": room},
         {"time_s": 1.3, "state": "unknown", "reason": "reason 9999 is from a later release"},
     ]
     lines = printed(tmp_path, content).stdout.splitlines()[2:-2]
-    assert f"  1.250 s  -> probe: {Reason.ROOM.text}" in lines
+    assert f"  1.250 s  -> probe: {room}" in lines
     assert [float(line.split()[0]) for line in lines] == [0, 0.1, 1, 1.25, 1.3, 1.495]
 
 

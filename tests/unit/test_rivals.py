@@ -5,24 +5,24 @@ from statistics import median
 import pytest
 
 from support.simulator import play
+from warpproxy.congestion.model.base import Base
 from warpproxy.congestion.model.delay import DelayModel
 from warpproxy.congestion.model.rivals import RivalModel
 from warpproxy.congestion.model.sampler import Sample
-from warpproxy.congestion.params import Params
 
 RTT_S = FULL_S = 0.04
 
 
 def is_heedless_after(queues_after_bursts_s):
-    params, rivals, now_s = Params(), RivalModel(), 100.0
-    delay = DelayModel(params, base_s=RTT_S, base_rtt_s=RTT_S, round_s=RTT_S + FULL_S)
+    rivals, now_s = RivalModel(), 100.0
+    delay = DelayModel(Base(RTT_S), base_rtt_s=RTT_S, round_s=RTT_S + FULL_S)
     for after_s in queues_after_bursts_s:
         for step, delay.queue_s in enumerate([FULL_S] * 20 + [after_s] * 30):
             now_s += 0.01
             if step == 10:
                 rivals.on_burst(now_s)
             sample = Sample(now_s=now_s, delay_s=RTT_S + delay.queue_s, is_timed=True)
-            rivals.update(params, sample, delay, is_losing=False)
+            rivals.update(sample, delay, is_losing=False)
     return rivals.is_heedless
 
 
@@ -46,6 +46,12 @@ def test_rivals_are_heedless_when_two_bursts_running_leave_the_queue_full(queues
 def test_we_neither_starve_nor_are_starved(rival, count, least, most):
     runs = (play({}, seed=seed, rival=rival, rivals=count, duration_s=20) for seed in (1, 2, 3))
     assert least < median(run.figures.share for run in runs) < most
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_we_do_not_take_a_deep_buffers_room_from_one_rival(seed):
+    link = {"rate": 20, "rtt": 30, "buf": 200}
+    assert 0.3 < play(link, seed=seed, rival="cubic", duration_s=20).figures.share < 0.7
 
 
 def test_a_queue_on_the_way_back_is_not_ours():

@@ -8,7 +8,6 @@ import pytest
 
 from warpproxy.congestion import PathLimit
 from warpproxy.congestion.limits import Limits
-from warpproxy.congestion.params import Params
 from warpproxy.congestion.sharing.allocator import Allocator
 from warpproxy.congestion.sharing.divergence import Divergence
 
@@ -37,7 +36,7 @@ def test_light_flows_that_crowd_the_link_do_not_starve_a_claimant():
 
 
 def is_queue_apart(excesses_s):
-    divergence = Divergence(Params())
+    divergence = Divergence()
     return any(divergence.has_own_queue(each, SPAN_S, 0.005, ROUND_S) for each in excesses_s)
 
 
@@ -51,7 +50,7 @@ def test_a_queue_is_a_members_own_only_if_it_is_large_and_lasts():
     ("own", "common", "is_apart"), [(0.02, 0.02, False), (0.2, 0.01, True), (0, 0.05, True)]
 )
 def test_losses_are_a_members_own_only_beyond_chance(own, common, is_apart):
-    draw, divergence = random.Random(1), Divergence(Params())
+    draw, divergence = random.Random(1), Divergence()
     losses = (sum(draw.random() < own for _ in range(20)) for _ in range(2000))
     assert any(divergence.has_own_loss(lost, 20 * common) for lost in losses) == is_apart
 

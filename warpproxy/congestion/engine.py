@@ -12,7 +12,7 @@ from warpproxy.congestion.limits import Limits
 from warpproxy.congestion.meter import Meter
 from warpproxy.congestion.model.jitter import JitterModel
 from warpproxy.congestion.model.return_path import ReturnPath
-from warpproxy.congestion.params import Params
+from warpproxy.congestion.params import DEFAULT_MAX_LOSS, SHORTEST_SAMPLE_S
 from warpproxy.congestion.reasons import Reason
 from warpproxy.congestion.report import Introduction, Report, ReportFlag
 from warpproxy.congestion.sharing.bottleneck import Bottleneck
@@ -42,6 +42,12 @@ FLOW_LIFETIME_S = 60
 MOST_REPORTS_PER_S = 4000
 MOST_REPORT_EVERY_S = 2.5
 REVIEW_EVERY_S = 0.25
+# A hungry flow that has not reported for this long has lost its peer, and must not keep its share.
+SILENT_AFTER_S = 2
+# From this loss ratio on, flows of small messages shorten their timeouts.
+QUICK_REPAIR_LOSS = 0.002
+# Flows that leave a path within this time join each other.
+SIBLINGS_WITHIN_S = 2
 # A multiple of every interval between drains, and small enough for a report's field.
 WALL_CYCLE_US = 2**11 * 1_000_000
 
@@ -73,7 +79,6 @@ class Engine:
     wall_offset_us: int
     _board: Board | None
     _steers: bool
-    _params: Params
     _grouping: Grouping
     _limits: Limits
     _divider: Divider | None
@@ -92,12 +97,10 @@ class Engine:
         *,
         steers: bool = True,
         forced_verdict: Verdict | None = None,
-        params: Params | None = None,
     ) -> None:
         self.wall_offset_us = 0
         self._board, self._steers = board, steers
-        self._params = params or Params()
-        self._grouping = Grouping(self._params, forced_verdict, steers=steers)
+        self._grouping = Grouping(forced_verdict, steers=steers)
         self._limits = Limits()
         self._divider = None
         self._flows, self._paths, self._paths_of_peer, self._taps = {}, Slots(), {}, {}
@@ -153,6 +156,16 @@ class Engine:
         if now_s - self._reviewed_s > REVIEW_EVERY_S:
             self._review(now_s)
 
+    def discard(self, report: Report) -> None:
+        """Forget the models that a report which raised may have left half changed."""
+        siblings = self._paths_of_peer.get(report.peer, ())
+        bottlenecks = {path.bottleneck for path in siblings}
+        for flow_id, flow in list(self._flows.items()):
+            if flow.path.bottleneck in bottlenecks:
+                self._drop_flow(flow_id)
+        for path in [path for path in self._paths.values() if path.bottleneck in bottlenecks]:
+            self._drop_path(path)
+
     def least_report_s(self) -> float:
         """How seldom the flows are asked to report, so that there are not too many reports."""
         return self._least_report_s
@@ -170,7 +183,7 @@ class Engine:
         siblings = self._paths_of_peer[path.peer]
         for sibling in siblings:
             sibling.max_rate = self._limits.max_rate(path.peer) / len(siblings)
-            sibling.max_loss = self._limits.max_loss(path.peer, self._params.max_loss)
+            sibling.max_loss = self._limits.max_loss(path.peer, DEFAULT_MAX_LOSS)
             if sibling.max_rate < inf and sibling.bottleneck.reason is Reason.NEAR:
                 sibling.bottleneck.enter(Reason.NEW)
             self._publish(sibling)
@@ -245,7 +258,7 @@ class Engine:
             bottleneck = self._grouping.place(report.interface, now_s, is_near=is_near)
             path = self._add_path(report.peer, bottleneck, now_s)
         path.flows += 1
-        flow = self._flows[report.flow_id] = _Flow(path, Divergence(self._params), ReturnPath())
+        flow = self._flows[report.flow_id] = _Flow(path, Divergence(), ReturnPath())
         return flow
 
     def _drop_flow(self, flow_id: int) -> None:
@@ -267,9 +280,9 @@ class Engine:
         return True
 
     def _add_path(self, peer: int, bottleneck: Bottleneck, now_s: float) -> Path:
-        params, path_id = self._params, self._paths.free_id()
+        path_id = self._paths.free_id()
         path = self._paths[path_id] = Path(
-            params, path_id, peer, bottleneck, JitterModel(params), Divergence(params), Meter(now_s)
+            path_id, peer, bottleneck, JitterModel(), Divergence(), Meter(now_s)
         )
         bottleneck.path_ids.add(path_id)
         self._paths_of_peer.setdefault(peer, []).append(path)
@@ -311,9 +324,9 @@ class Engine:
     def _split_flow(self, flow: _Flow, now_s: float) -> None:
         """To the peer's newest path if that was just made for its like, or else to a new one."""
         path, siblings = flow.path, self._paths_of_peer[flow.path.peer]
-        flow.divergence = Divergence(self._params)
+        flow.divergence = Divergence()
         home = siblings[-1]
-        if home is path or now_s - home.bottleneck.began_s > self._params.drain_every_s:
+        if home is path or now_s - home.bottleneck.began_s > SIBLINGS_WITHIN_S:
             if len(siblings) == MOST_PATHS_PER_PEER or len(self._paths) == MOST_PATHS:
                 return
             home = self._add_path(path.peer, path.bottleneck, now_s)
@@ -357,20 +370,15 @@ class Engine:
             return
         allocator = bottleneck.allocator
         allocator.divide(bottleneck.rate)
-        is_local = bottleneck.reason is _LOCAL
-        interval_s = bottleneck.model.delay.interval_s
-        if is_local:
-            # A fast local path is left alone whatever it reports.
-            is_fast = bottleneck.model.capacity.rate > self._params.local_rate
-            interval_s = self._params.fade_s if is_fast else self._params.longest_sample_s
         self._board.direct(
             bottleneck.id,
-            is_local,
+            bottleneck.reason is _LOCAL,
             bottleneck.rate,
             allocator.flow_rate,
             bottleneck.flight_s,
             allocator.hungry_flows,
-            max(interval_s, self._least_report_s),
+            max(bottleneck.mode.report_s(), self._least_report_s),
+            bottleneck.model.loss.ratio > QUICK_REPAIR_LOSS,
         )
         self._board.route(
             path.id, path.peer, bottleneck.id, flow_cap, path.max_rate < inf, path.extra_flight_s()
@@ -378,11 +386,10 @@ class Engine:
 
     def _review(self, now_s: float) -> None:
         load = self._reports / (now_s - self._reviewed_s) / MOST_REPORTS_PER_S
-        least_s = max(self._least_report_s, self._params.shortest_sample_s) * min(load, 4)
+        least_s = max(self._least_report_s, SHORTEST_SAMPLE_S) * min(load, 4)
         self._least_report_s = min(least_s, MOST_REPORT_EVERY_S)
         self._reviewed_s, self._reports = now_s, 0
-        # A flow whose peer has gone silent must not keep its share.
-        silent_s = now_s - self._params.drain_every_s - 2 * self._least_report_s
+        silent_s = now_s - SILENT_AFTER_S - 2 * self._least_report_s
         flow: _Flow
         for flow in self._flows.values():
             if flow.reported_s < silent_s and flow.is_hungry:

@@ -1,4 +1,4 @@
-"""Why a bottleneck changes mode. Recordings hold these numbers, so none may change its meaning."""
+"""Why a bottleneck changes mode. Recordings hold these numbers, so none is used again."""
 
 from enum import IntEnum
 from typing import Self
@@ -25,10 +25,6 @@ class Reason(IntEnum):
     REROUTED = 8, "cruise", "the delay does not follow our rate, so it is no queue of ours"
     UNDECIDED = 9, "cruise", "some queue stayed, which may be another sender's"
     OVERTAKEN = 10, "cruise", "the link changed during the drain"
-    ROOM = 11, "probe", "the queue is empty and nothing is lost"
-    QUEUED = 12, "cruise", "the probe built a queue"
-    LOST = 13, "cruise", "the probe lost packets"
-    SATED = 14, "cruise", "the senders have no more to send"
     RIVAL = 15, "compete", "the queue stayed through two drains, so other traffic keeps it"
     NEAR = 16, "local", "the peer is within the site"
     SPLIT = 17, "cruise", "these paths have a queue or losses that the others do not"
@@ -37,6 +33,6 @@ class Reason(IntEnum):
     FALSE_START = 22, "startup", "the delay that ended startup was no queue"
     FADING = 23, "ride", "the capacity comes and goes"
     STEADY = 24, "cruise", "the capacity has been steady"
-    RETURNED = 25, "probe", "a queue has gone, and the link has had much more than we send"
+    RETURNED = 26, "cruise", "what we gave way to has gone, or was no congestion"
     OBSERVED_QUEUE = 18, "drain", "advice only: there is a queue"
     OBSERVED_CLEAR = 19, "cruise", "advice only: there is no queue"

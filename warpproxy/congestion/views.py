@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from warpproxy.congestion.limits import address_of
+from warpproxy.congestion.params import DRAIN_EVERY_S
 from warpproxy.congestion.sharing.bottleneck import Bottleneck
 from warpproxy.congestion.sharing.path import Path
 from warpproxy.congestion.status import BottleneckStatus, Limiter, PathStatus
@@ -61,7 +62,7 @@ def bottleneck_status(
     if not bottleneck.rate:
         return None
     # A drain empties the queue on purpose, and says nothing of the link.
-    recent_s = model.params.drain_every_s
+    recent_s = DRAIN_EVERY_S
     return BottleneckStatus(
         id=bottleneck.id,
         path_ids=tuple(sorted(bottleneck.path_ids)),

@@ -17,7 +17,14 @@ _LOOK_EVERY_S = 0.5
 # Reports from different processors are a little out of order, but never by this much.
 _MOST_DISORDER_US = 1_000_000
 _BITS = dict.fromkeys(Report._fields, 32) | {"time_us": 64, "peer": 128}
-_REASONS = {reason.value: reason for reason in Reason}
+# The state and the reason of each decision. Recordings of 0.2.0 have those of a probing mode too.
+_DECISIONS = {reason.value: (reason.mode, reason.text) for reason in Reason} | {
+    11: ("probe", "the queue is empty and nothing is lost"),
+    12: ("cruise", "the probe built a queue"),
+    13: ("cruise", "the probe lost packets"),
+    14: ("cruise", "the senders have no more to send"),
+    25: ("probe", "a queue has gone, and the link has had much more than we send"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,8 +71,8 @@ class _Tape:
         for report in reports:
             start_us = report.time_us if start_us is None else start_us
             self.time_s = max(self.time_s, (report.time_us - start_us) / 1e6)
-            if reason := _REASONS.get(report.decision):
-                self.decisions.append(Decision(self.time_s, reason.mode, reason.text))
+            if decision := _DECISIONS.get(report.decision):
+                self.decisions.append(Decision(self.time_s, *decision))
             elif report.decision:
                 text = f"reason {report.decision} is from a later release"
                 self.decisions.append(Decision(self.time_s, "unknown", text))

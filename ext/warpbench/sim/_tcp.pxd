@@ -70,6 +70,7 @@ cdef class Connection:
     cdef int64_t _send_at_ns, _timeout_at_ns, _probe_at_ns, _losses_at_ns, _close_at_ns
     cdef int64_t _newest_acked_sent_ns, _newest_acked_rtt_ns, _reordering_step_ns
     cdef int64_t _oldest_sample_ns, _rtt_variation_ns, _recent_stamp_ns
+    cdef int64_t _round_patience_ns, _round_end
     cdef int64_t _undo_from, _repairs_in_doubt, _first_repair_ns
     cdef int64_t _delivered_ns, _flight_start_ns, _longest_wait_ns
     cdef int _reordering_steps, _reordering_recoveries, _backoffs
@@ -81,6 +82,7 @@ cdef class Connection:
     cdef readonly bint closed
     cdef int64_t delivered, duplicates, lost, marked, in_flight, awaiting_repair, sacked
     cdef int64_t srtt_ns, min_rtt_ns, reorderings
+    cdef int64_t patience_ns, least_patience_ns  # the timeout less the RTT, and its floor
     cdef bint reordered, timed_out, recovering, reducing
     # What has happened since the algorithm last saw an ACK.
     cdef int64_t acked_now, lost_now, marked_now, rtt_ns, sample_delivered_before

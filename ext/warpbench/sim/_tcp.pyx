@@ -224,7 +224,8 @@ cdef class Connection:
     cdef int _open(self, int64_t now_ns, int64_t rtt_ns) except -1:
         self._opened, self._backoffs, self._timeout_at_ns = True, 0, INT64_MAX
         self.srtt_ns = self.min_rtt_ns = rtt_ns
-        self._rtt_variation_ns = rtt_ns // 2
+        self._rtt_variation_ns, self.least_patience_ns = rtt_ns // 2, LEAST_TIMEOUT_NS
+        self.patience_ns = self._round_patience_ns = max(2 * rtt_ns, LEAST_TIMEOUT_NS)
         return self._algorithm.open(self, now_ns)
 
     cdef int _close(self, int64_t now_ns) except -1:
@@ -477,6 +478,13 @@ cdef class Connection:
         self.min_rtt_ns = min(self.min_rtt_ns, self.rtt_ns)
         self._rtt_variation_ns += (llabs(error_ns) - self._rtt_variation_ns) // 4
         self.srtt_ns += error_ns // 8
+        # As in Linux, the patience rises at once, and falls a little in each round.
+        if 4 * self._rtt_variation_ns > self._round_patience_ns:
+            self._round_patience_ns = 4 * self._rtt_variation_ns
+            self.patience_ns = max(self.patience_ns, self._round_patience_ns)
+        if self._unacked > self._round_end:
+            self.patience_ns -= max(self.patience_ns - self._round_patience_ns, 0) // 4
+            self._round_end, self._round_patience_ns = self._next, self.least_patience_ns
 
     # --- Loss and recovery.
 
@@ -566,7 +574,7 @@ cdef class Connection:
         self.lost_now += 1
 
     cdef void _arm_timers(self, int64_t now_ns) noexcept:
-        cdef int64_t timeout_ns = self.srtt_ns + max(LEAST_TIMEOUT_NS, 4 * self._rtt_variation_ns)
+        cdef int64_t timeout_ns = self.srtt_ns + self.patience_ns
         self._timeout_at_ns = INT64_MAX
         if self._unacked < self._next:
             self._timeout_at_ns = now_ns + (timeout_ns << min(self._backoffs, 8))

@@ -45,6 +45,8 @@ cdef extern from "bpf/law.h" nogil:
         uint32_t sacked_packets
         uint32_t segment_bytes
         uint32_t srtt_us
+        uint32_t patience_us
+        uint32_t least_patience_ms
         uint32_t flags
         uint32_t window_packets
         uint64_t rate
@@ -54,7 +56,9 @@ cdef extern from "bpf/law.h" nogil:
 
     void warp_on_open(warp_flow *, warp_socket *, warp_board *)
     void warp_on_wake(warp_flow *, warp_socket *, warp_board *)
-    void warp_on_rtt(warp_flow *, uint32_t now_us, uint32_t rtt_us, uint32_t peer_stamp_ms)
+    void warp_on_rtt(
+        warp_flow *, uint32_t now_us, uint32_t rtt_us, uint32_t srtt_us, uint32_t peer_stamp_ms
+    )
     bint warp_on_ack(warp_flow *, warp_socket *, warp_board *)
     bint warp_is_stranger(warp_flow *, warp_board *)
     uint32_t warp_id_of(warp_flow *, warp_board *)
@@ -71,11 +75,9 @@ _PEERS, _HOSTS = 0xFFFF_0A00_0000, 0xFFFF_C0A8_0000
 
 @cython.auto_pickle(False)
 cdef class Proxy:
-    def __init__(self, forced_verdict=None, params=None):
+    def __init__(self, forced_verdict=None):
         self.board = Board(bytearray(BOARD_BYTES))
-        self.engine = Engine(
-            self.board, forced_verdict=forced_verdict and Verdict(forced_verdict), params=params
-        )
+        self.engine = Engine(self.board, forced_verdict=forced_verdict and Verdict(forced_verdict))
 
     cdef int64_t next_event_ns(self) noexcept:
         return self._read_at_ns if self._waiting_count and not self.frozen else INT64_MAX
@@ -131,6 +133,7 @@ cdef class Warp(Algorithm):
                 &self._flow,
                 self._socket.now_us,
                 rtt_ns // 1000,
+                self._socket.srtt_us,
                 stamp_ms + self._stamp_offset_ms if stamp_ms else 0,
             )
         if warp_on_ack(&self._flow, &self._socket, self._board):
@@ -181,6 +184,7 @@ cdef class Warp(Algorithm):
         socket.sacked_packets = connection.sacked
         socket.segment_bytes = connection.segment_bytes
         socket.srtt_us = connection.srtt_ns // 1000
+        socket.patience_us, socket.least_patience_ms = connection.patience_ns // 1000, 0
         socket.window_packets = <uint32_t>connection.window_packets
         socket.flags = (
             WARP_TIMED_OUT * connection.timed_out
@@ -192,4 +196,6 @@ cdef class Warp(Algorithm):
 
     cdef void _write(self, Connection connection) noexcept:
         connection.window_packets = self._socket.window_packets
+        if self._socket.least_patience_ms:
+            connection.least_patience_ns = self._socket.least_patience_ms * 1000000
         connection.rate = 0 if self._socket.rate == WARP_UNPACED else self._socket.rate

@@ -16,7 +16,7 @@ from warpproxy.congestion.engine import WALL_CYCLE_US, Engine
 from warpproxy.congestion.kernel._board import Board, RingReader
 from warpproxy.congestion.kernel.program import Program
 from warpproxy.congestion.kernel.tcp_info import Sampler, SplicedLegs
-from warpproxy.congestion.limits import Limits
+from warpproxy.congestion.limits import Limits, address_of
 from warpproxy.congestion.recording import Recorder
 from warpproxy.congestion.report import Report
 from warpproxy.congestion.sharing.policy import Policy
@@ -44,6 +44,7 @@ BUSY_REPORTS = 4
 BATCH_REPORTS = 128
 IDLE_WAIT_MS = 100
 EXPIRE_EVERY_S = 5
+FAULT_LOG_EVERY_S = 60
 RESTART_AFTER_S = 1
 SAMPLE_EVERY_S = 0.02
 # Sampling TCP_INFO sleeps this many times as long as it works: 5% of a core at most.
@@ -114,6 +115,7 @@ class CongestionControl:
         self._forced_verdict = _forced_verdict()
         self._program: Program | None = None
         self._lock = threading.Lock()
+        self._quiet_until_s = 0.0
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
         self.kernel_name: bytes = self._choose(choice)
@@ -205,7 +207,18 @@ class CongestionControl:
             with self._lock:
                 self._engine.wall_offset_us = _wall_offset_us()
                 for report in reports[first : first + BATCH_REPORTS]:
-                    self._engine.take(report)
+                    try:
+                        self._engine.take(report)
+                    except Exception:
+                        self._discard(report)
+
+    def _discard(self, report: Report) -> None:
+        """Only that peer's bottleneck starts afresh."""
+        self._engine.discard(report)
+        if (now_s := time.monotonic()) > self._quiet_until_s:
+            self._quiet_until_s = now_s + FAULT_LOG_EVERY_S
+            peer = address_of(report.peer)
+            log.exception("the model of %s failed, and starts afresh: please report this", peer)
 
     def _ring_step(self, program: Program, board: Board) -> Callable[[], None]:
         reader = RingReader(program.consumer_page, program.producer_pages)

@@ -1,7 +1,8 @@
-"""The rate that the bottleneck gives us.
+"""The rate that the bottleneck gives us. Nothing else writes it.
 
 Delivery is timed as if there were no jitter: by when the packets were sent, and the level of their
 delay. While the link is full that is the capacity. While it is not, it is only a lower bound.
+Pauses are left out, so a run of bursts measures it as one long transfer would.
 """
 
 from collections import deque
@@ -13,25 +14,35 @@ import cython
 from warpproxy.congestion.model.delay import DelayModel
 from warpproxy.congestion.model.sampler import Sample
 from warpproxy.congestion.model.verdict import Judge
-from warpproxy.congestion.params import BACKOFF, Params
+from warpproxy.congestion.params import BEYOND_JITTERS, LEAST_RTT_S
+
+#: The mean is over this many of the level's windows. Its noise goes straight into the queue, so it
+#: is quicker only when it is plainly too high, or while we search for more.
+MEAN_WINDOWS = 4.5
+TOO_HIGH_WINDOWS = 1.5
+SEARCH_WINDOWS = 1.125
+#: Delivery this far above the estimate begins a new mean.
+JUMP = 1.25
+#: How much of the jitter is taken out of delivery's timing. With all, the level's lag rings.
+DEJITTER = 0.7
+#: How long the best rate is remembered, and the part of it below which much room may be left.
+BEST_MEMORY_S = 40
+FAR_BELOW_BEST = 0.7
 
 
 @cython.cclass
 @dataclass(eq=False)
 class CapacityModel:
-    params: Params
-    rate: float
-    #: The highest of late, and the highest since the last drain or probe.
+    rate: float = 0
     best_rate: float = 0
-    top_rate: float = 0
     #: Delivery in the last half round: quick, and sometimes lucky.
     newest_rate: float = 0
     delivered_bytes: float = 0
     _bytes: float = 0
     _seconds: float = 0
+    _age_s: float = 0
     _sent_bytes: float = 0
     _ordered_bytes: float = 0
-    _last_rate: float = 0
     _level_s: float = 0
     _recent: deque[tuple[float, float, float]] = field(default_factory=deque)
 
@@ -39,64 +50,73 @@ class CapacityModel:
         self,
         sample: Sample,
         delay: DelayModel,
+        verdict: Judge,
         ordered_rate: float,
         background: float,
-        verdict: Judge,
+        is_searching: bool,
+        was_held_back: bool,
     ) -> None:
-        params = self.params
         rise_s, self._level_s = delay.level_s - self._level_s, delay.level_s
-        newest_s: float = delay.base_rtt_s / 2 + params.beyond_jitters * sample.peak_jitter_s
+        newest_s: float = delay.base_rtt_s / 2 + BEYOND_JITTERS * sample.peak_jitter_s
         self._measure_newest(sample, newest_s)
-        if sample.follows_gap:
+        if not self.rate:
+            self._restart(sample.segment_bytes / max(delay.rtt_s, LEAST_RTT_S))
+        # Repairs can make the newest rate lucky, but nothing arrives faster than we let it leave.
+        jumped_rate: float = min(self.newest_rate, ordered_rate)
+        may_jump: bool = is_searching or not verdict.is_full
+        if jumped_rate > JUMP * self.rate and may_jump and not (delay.is_sure or verdict.is_lossy):
+            self._age_s, self._seconds = newest_s, min(self._seconds, newest_s)
+            self._restart(jumped_rate)
+        if sample.follows_gap or sample.is_app_limited or was_held_back:
             return
-        window_s: float = delay.window_s
-        if delay.is_sure:
-            window_s = min(window_s, sample.jitter_s + 2 * delay.interval_s)
-        # Its noise goes straight into the queue, so it is quick only when it is plainly wrong.
-        is_high: bool = verdict.is_lossy or verdict.queue_s > 2 * verdict.target_queue_s
-        is_low: bool = not verdict.is_full and self.newest_rate > params.growth * self.rate
-        if delay.is_sure or is_high or is_low:
-            window_s /= 3
+        kept: float = exp(-sample.span_s / (2 * delay.lag_s))
+        self._sent_bytes = self._sent_bytes * kept + sample.delivered_bytes + sample.lost_bytes
+        self._ordered_bytes = self._ordered_bytes * kept + ordered_rate * sample.sent_span_s
+        self._age_s = min(
+            self._age_s + sample.span_s, self._memory_s(sample, delay, verdict, is_searching)
+        )
         # Two filters in a row, so that the error in one sample's ends cancels.
-        memory_s: float = delay.base_rtt_s / 2 + params.capacity_windows * window_s
-        memory_s = max(memory_s, sample.report_s) / 2
-        kept: float = exp(-sample.span_s / memory_s)
+        memory_s: float = max(self._age_s, sample.report_s) / 2
+        kept = exp(-sample.span_s / memory_s)
+        last_rate: float = self._bytes / self._seconds if self._seconds > memory_s / 2 else 0
         jitter_s: float = sample.span_s - sample.sent_span_s - rise_s
         self._bytes = self._bytes * kept + sample.delivered_bytes
-        self._seconds = self._seconds * kept + sample.span_s - params.dejitter * jitter_s
-        slow_kept: float = exp(-sample.span_s / (2 * delay.lag_s))
-        self._sent_bytes = self._sent_bytes * slow_kept + sample.sent_bytes
-        self._ordered_bytes = self._ordered_bytes * slow_kept + ordered_rate * sample.span_s
+        self._seconds = self._seconds * kept + sample.span_s - DEJITTER * jitter_s
         if self._seconds < memory_s / 2:
             return
         # The mean over the span. Its end alone is too low after each silence.
-        last_rate, self._last_rate = self._last_rate, self._bytes / self._seconds
-        delivery_rate: float = ((last_rate or self._last_rate) + self._last_rate) / 2
-        delivery_rate = max(delivery_rate / max(1 - background, 1 / 2), sample.segment_bytes)
-        if not delay.is_sure:
+        rate: float = self._bytes / self._seconds
+        rate = max(
+            (rate + (last_rate or rate)) / 2 / max(1 - background, 1 / 2), sample.segment_bytes
+        )
+        if not (delay.is_sure or verdict.is_full):
+            rate = max(rate, self.rate)
+        elif not (delay.is_sure or is_searching) and self._sent_bytes > 0:
             # What we were free to send and did not is no fault of the link's.
-            used = min(self._sent_bytes / self._ordered_bytes, 1) if self._sent_bytes else 1
-            most_rate = delivery_rate * (params.growth if sample.hungry_flows else 1)
-            delivery_rate = min(delivery_rate / used, max(most_rate, self.rate))
-            if not verdict.is_full:
-                delivery_rate = max(delivery_rate, self.rate)
-        if (
-            sample.is_fed
-            or delivery_rate > self.rate
-            or (delay.is_sure and self._sent_bytes > self._ordered_bytes / 2)
-        ):
-            self.rate += (delivery_rate - self.rate) * (1 - kept)
-        self.top_rate = max(self.top_rate, self.rate)
-        self.best_rate = max(self.rate, self.best_rate * exp(-sample.span_s / params.memory_s))
+            rate = max(rate, min(rate * self._ordered_bytes / self._sent_bytes, self.rate))
+        self.rate += (rate - self.rate) * (1 - kept)
+        self.best_rate = max(self.rate, self.best_rate * exp(-sample.span_s / BEST_MEMORY_S))
 
-    def is_far_below_best(self, rate: float) -> bool:
-        return rate < BACKOFF * self.best_rate
+    def is_far_below_best(self) -> bool:
+        return self.rate < FAR_BELOW_BEST * self.best_rate
 
-    def restore(self, rate: float) -> None:
-        """A mode knows better: startup has measured this, or the last cuts were a mistake."""
-        self.rate = self.top_rate = self._last_rate = rate = max(rate, 1)
-        self._seconds = max(self._seconds, 0)
-        self._bytes = self._ordered_bytes = self._sent_bytes = rate * self._seconds
+    def transfer(self, rate: float) -> None:
+        """Paths that carry this much have joined the bottleneck, or left it if it is negative."""
+        self._restart(max(self.rate + rate, self.rate / 2))
+
+    def _restart(self, rate: float) -> None:
+        self.rate, self._seconds = max(rate, 1), max(self._seconds, 0)
+        self._bytes = self._ordered_bytes = self._sent_bytes = self.rate * self._seconds
+
+    def _memory_s(
+        self, sample: Sample, delay: DelayModel, verdict: Judge, is_searching: bool
+    ) -> float:
+        window_s: float = delay.window_s
+        if delay.is_sure:
+            window_s = min(window_s, sample.jitter_s + 2 * delay.interval_s)
+        if delay.is_sure or verdict.is_lossy or verdict.queue_s > 2 * verdict.target_queue_s:
+            return delay.base_rtt_s / 2 + TOO_HIGH_WINDOWS * window_s
+        return delay.base_rtt_s / 2 + (SEARCH_WINDOWS if is_searching else MEAN_WINDOWS) * window_s
 
     def _measure_newest(self, sample: Sample, span_s: float) -> None:
         recent = self._recent

@@ -9,13 +9,19 @@ from math import exp
 
 import cython
 
-from warpproxy.congestion.params import Params
+#: The peak outlasts a lull between stalls.
+PEAK_MEMORY_S = 4
+#: A longer stall is an outage, and a window for it would be bloat.
+LONGEST_STALL_S = 0.25
+#: The usual jitter is the mean peak of so many stretches, each a few jitters and this long.
+STRETCHES = 8
+STRETCH_JITTERS = 4
+STRETCH_S = 0.04
 
 
 @cython.cclass
 @dataclass(eq=False)
 class JitterModel:
-    params: Params
     #: The largest fall in a usual stretch, and in the last few seconds.
     usual_s: float = 0
     peak_s: float = 0
@@ -24,23 +30,17 @@ class JitterModel:
     _stretch_s: float = 0
     _stretches: float = 0
 
-    def skip(self) -> None:
-        """The delay has moved unseen."""
-        self._last_highest_s = 0
-
     def update(
         self, span_s: float, slack_s: float, lowest_s: float, highest_s: float, last_s: float
     ) -> None:
         """Take in the RTTs of `span_s`. We left a queue `slack_s` to drain, which is no jitter."""
-        params = self.params
         fall_s = max(max(self._last_highest_s - lowest_s, highest_s - last_s) - slack_s, 0)
-        # A longer stall is an outage, and a window for it would be bloat.
-        fall_s = min(fall_s, params.fade_s)
+        fall_s = min(fall_s, LONGEST_STALL_S)
         self._last_highest_s = highest_s
-        self.peak_s = max(fall_s, self.peak_s * exp(-span_s / params.jitter_memory_s))
+        self.peak_s = max(fall_s, self.peak_s * exp(-span_s / PEAK_MEMORY_S))
         self._stretch_peak_s = max(self._stretch_peak_s, fall_s)
         self._stretch_s += span_s
-        if self._stretch_s >= params.window_jitters * self.usual_s + params.longest_sample_s:
-            self._stretches = min(self._stretches + 1, 8)
+        if self._stretch_s >= STRETCH_JITTERS * self.usual_s + STRETCH_S:
+            self._stretches = min(self._stretches + 1, STRETCHES)
             self.usual_s += (self._stretch_peak_s - self.usual_s) / self._stretches
             self._stretch_peak_s = self._stretch_s = 0

@@ -8,7 +8,12 @@ from math import inf
 
 from warpproxy.congestion.model.delay import DelayModel
 from warpproxy.congestion.model.sampler import Sample
-from warpproxy.congestion.params import BACKOFF, Params
+
+#: CUBIC's beta: RFC 9438.
+CUBIC_BETA = 0.7
+#: Rounds in which a back-off shows, and how long rivals that made none are taken to make none.
+ANSWER_ROUNDS = 3
+HEEDLESS_FOR_S = 10
 
 
 @dataclass(slots=True, eq=False)
@@ -27,17 +32,17 @@ class RivalModel:
         """We drained meanwhile, so a fall would prove nothing."""
         self._burst_at_s = inf
 
-    def update(self, params: Params, sample: Sample, delay: DelayModel, is_losing: bool) -> None:
+    def update(self, sample: Sample, delay: DelayModel, is_losing: bool) -> None:
         # Half of what a back-off by all would take out.
-        fall_s = (delay.base_rtt_s + self._full_queue_s) * (1 - BACKOFF) / 2
+        fall_s = (delay.base_rtt_s + self._full_queue_s) * (1 - CUBIC_BETA) / 2
         heeded_s = max(self._full_queue_s - fall_s, self._full_queue_s / 2)
         if self._burst_at_s == inf:
             self._full_queue_s = max(self._full_queue_s * is_losing, delay.queue_s)
-        elif sample.is_timed and sample.delay_s - delay.base_s < heeded_s:
+        elif sample.is_timed and sample.delay_s - delay.base.level_s < heeded_s:
             self._burst_at_s, self._was_unheeded = inf, False
-        elif sample.now_s - self._burst_at_s > params.patience_lags * delay.round_s:
+        elif sample.now_s - self._burst_at_s > ANSWER_ROUNDS * delay.round_s:
             # Our own slow start can keep the queue full through one.
             if self._was_unheeded:
                 self._heedless_at_s = sample.now_s
             self._burst_at_s, self._was_unheeded = inf, True
-        self.is_heedless = sample.now_s - self._heedless_at_s < params.memory_s / 4
+        self.is_heedless = sample.now_s - self._heedless_at_s < HEEDLESS_FOR_S

@@ -4,7 +4,14 @@ from dataclasses import dataclass, field
 
 import cython
 
-from warpproxy.congestion.params import Params
+#: A rising queue is seen within a fraction of a round.
+SAMPLES_PER_ROUND = 5
+#: Reports come a little early as often as late, so a sample is due at this part of its interval.
+DUE_OF_INTERVAL = 0.8
+#: Silence for this many reports is a pause or an outage.
+GAP_REPORTS = 4
+#: Data that left at this part of the ordered rate was held back by us, and not by its senders.
+PACED_OF_RATE = 0.75
 
 
 @cython.cclass
@@ -28,7 +35,6 @@ class Sample:
     is_timed: bool = False
     #: 1 if the paths reorder packets, and 0 if not.
     reordering: float = 0
-    sent_bytes: float = 0
     delivered_bytes: float = 0
     #: Less what turned out to have arrived, so it can be negative.
     lost_bytes: float = 0
@@ -37,9 +43,9 @@ class Sample:
     segment_bytes: float = 1
     #: The most background loss that the operator allows for.
     max_loss: float = 0
-    #: Flows that only our orders hold back. They were there when this was sent, too, if `is_fed`.
+    #: Flows that only our orders hold back now, and whether none did when this was sent.
     hungry_flows: int = 0
-    is_fed: bool = False
+    is_app_limited: bool = False
     #: Nothing that was sent for a while has arrived: the senders paused, or the link did.
     follows_gap: bool = False
     follows_pause: bool = False
@@ -48,19 +54,17 @@ class Sample:
 @cython.cclass
 @dataclass(eq=False)
 class Sampler:
-    params: Params
     #: The last one closed.
     sample: Sample
     _open: Sample = field(default_factory=Sample)
+    hungry_at_s: float = 0
     _weight: float = 0
-    _hungry_at_s: float = 0
     _heard_at_s: float = 0
     _silence_s: float = 0
 
     def count(
         self,
         now_s: float,
-        sent_bytes: float,
         delivered_bytes: float,
         lost_bytes: float,
         duplicate_bytes: float,
@@ -70,7 +74,6 @@ class Sampler:
         self._silence_s = max(self._silence_s, now_s - self._heard_at_s)
         self._heard_at_s = now_s
         sample.delivered_bytes += delivered_bytes
-        sample.sent_bytes += sent_bytes
         sample.lost_bytes += lost_bytes
         sample.duplicate_bytes += duplicate_bytes
         sample.marked_bytes += marked
@@ -96,18 +99,21 @@ class Sampler:
         """True if there is a new sample. Flows report every `report_s`, and send at `rate`."""
         sample, last = self._open, self.sample
         if hungry_flows:
-            self._hungry_at_s = now_s
-        if not self._weight or now_s - last.now_s < interval_s:
+            self.hungry_at_s = now_s
+        if not self._weight or now_s - last.now_s < DUE_OF_INTERVAL * interval_s:
             return False
         sample.now_s = now_s
         sample.span_s = now_s - last.now_s
         sample.sent_span_s = sample.sent_at_s - last.sent_at_s
         sample.hungry_flows = hungry_flows
-        sample.is_fed = self._hungry_at_s >= sample.sent_at_s
+        # A burst shorter than a round is over before an ACK can tell that it waited.
+        paced_bytes = PACED_OF_RATE * rate * max(sample.sent_span_s, sample.span_s / 2)
+        is_paced = sample.delivered_bytes > paced_bytes
+        sample.is_app_limited = self.hungry_at_s < sample.sent_at_s and not is_paced
         # Flows send in pairs, and those of a slow link may all do so at once.
         pairs_s = 2 * max(hungry_flows, 1) * sample.segment_bytes / rate
         sample.report_s = max(report_s, pairs_s)
-        gap_s = self.params.gap_reports * sample.report_s + sample.peak_jitter_s
+        gap_s = GAP_REPORTS * sample.report_s + sample.peak_jitter_s
         sample.follows_gap = min(self._silence_s, sample.sent_span_s) > gap_s or not last.sent_at_s
         sample.follows_pause = sample.follows_gap and not last.hungry_flows
         self.sample, self._open = sample, Sample()

@@ -7,8 +7,30 @@ import cython
 
 from warpproxy.congestion.model.delay import DelayModel
 from warpproxy.congestion.model.sampler import Sample
-from warpproxy.congestion.params import REFERENCE_RATE, Params
+from warpproxy.congestion.params import CONGESTED_OF_BASE, EMPTY_OF_TARGET, HOST_NOISE_S
 from warpproxy.congestion.status import Verdict
+
+#: The contract at 100 Mbit/s. The queue keeps the link busy between bursts, and grows as
+#: rate ** -0.5. The loss is for where no queue can stand, and grows as rate ** -0.25.
+REFERENCE_RATE = 12.5e6
+TARGET_QUEUE_S = 0.0025
+TARGET_LOSS = 0.007
+#: So that no crowd, however slow its flows, aims at more.
+MOST_TARGET_LOSS = 0.04
+#: Delayed ACKs and offload move packets in pairs, which a smaller queue would not cover.
+TARGET_PACKETS = 3
+#: Jitter seldom moves the level by this many errors, so a smaller queue could not be held.
+VISIBLE_ERRORS = 1.7
+#: Loss within so many rounds of a sure queue is that queue's overflow.
+OVERFLOW_ROUNDS = 3
+#: Rounds for which other loss is remembered: a policer's bucket takes about as long to empty.
+LOSS_MEMORY_ROUNDS = 16
+#: The window's room opens again over this time.
+HEADROOM_REGROWTH_S = 4
+#: Excursions above this part of the base RTT are jitter.
+JITTERY_OF_BASE = 0.1
+#: While a light sender's burst comes back, the queue that it met rises by no more than this slope.
+MOST_UNSEEN_RISE = 1 / 16
 
 _KINDS = (Verdict.CLEAR, Verdict.JITTER, Verdict.CONGESTION, Verdict.BOTH)
 
@@ -16,7 +38,6 @@ _KINDS = (Verdict.CLEAR, Verdict.JITTER, Verdict.CONGESTION, Verdict.BOTH)
 @cython.cclass
 @dataclass(eq=False)
 class Judge:
-    params: Params
     #: For the ablation: all delay and loss is taken for this.
     forced: Verdict | None = None
     queue_s: float = 0
@@ -53,7 +74,7 @@ class Judge:
         if self.forced is Verdict.JITTER:
             self.queue_s = self.excess_loss = 0
         elif self.forced is Verdict.CONGESTION:
-            self.queue_s = sample.delay_s + sample.jitter_s - delay.lowest_s
+            self.queue_s = sample.delay_s + sample.jitter_s - delay.base.lowest_s
         packet_s: float = sample.segment_bytes / rate
         self._set_targets(sample, delay, rate, cushion_s)
         self._judge_loss(sample, delay, packet_s)
@@ -73,59 +94,56 @@ class Judge:
     def _set_targets(
         self, sample: Sample, delay: DelayModel, rate: float, cushion_s: float
     ) -> None:
-        params = self.params
         packet_s: float = sample.segment_bytes / rate
         slowness: float = sqrt(REFERENCE_RATE / rate)
-        self.contract_s = max(params.target_queue_s * slowness, params.target_packets * packet_s)
+        self.contract_s = max(TARGET_QUEUE_S * slowness, TARGET_PACKETS * packet_s)
         cushion_s *= self.headroom
-        visible_s: float = hypot(self.contract_s, params.sure_errors * delay.error_s)
+        visible_s: float = hypot(self.contract_s, VISIBLE_ERRORS * delay.error_s)
         self.target_queue_s = max(visible_s, cushion_s)
         self.is_fading = cushion_s > visible_s
         # A sixth of what Reno's flows would lose with windows as small as ours.
         packets: float = 2 * delay.base_rtt_s / packet_s / max(sample.hungry_flows, 1)
         self.target_loss = max(
-            min(params.target_loss * sqrt(slowness), 2 * params.target_loss),
-            min(1 / (packets * packets), params.most_target_loss),
+            min(TARGET_LOSS * sqrt(slowness), 2 * TARGET_LOSS),
+            min(1 / (packets * packets), MOST_TARGET_LOSS),
         )
-        self.empty_s = params.empty_of_target * self.target_queue_s
+        self.empty_s = EMPTY_OF_TARGET * self.target_queue_s
 
     def _judge_loss(self, sample: Sample, delay: DelayModel, packet_s: float) -> None:
-        params = self.params
-        self.is_lossy = self.excess_loss > params.empty_of_target * self.target_loss
+        self.is_lossy = self.excess_loss > EMPTY_OF_TARGET * self.target_loss
         if self.is_lossy:
             self.headroom *= exp(-sample.span_s / delay.round_s)
         else:
-            self.headroom = min(self.headroom + sample.span_s / params.jitter_memory_s, 1)
+            self.headroom = min(self.headroom + sample.span_s / HEADROOM_REGROWTH_S, 1)
         rounds: float = min(sample.span_s / delay.round_s, 1 / 2)
         self._shallow_rounds = 0 if delay.is_sure else self._shallow_rounds + rounds
-        if self.is_lossy and self._shallow_rounds < params.patience_lags:
+        if self.is_lossy and self._shallow_rounds < OVERFLOW_ROUNDS:
             # A deep queue has overflowed, and that queue is the guide.
             self._lasting_loss, self.is_shallow = 0, False
             return
         # Long enough for a loss to come again, and for a lone run of them to count for little.
         memory_s: float = max(
-            params.loss_rounds * (delay.rtt_s + delay.interval_s), packet_s / self.target_loss
+            LOSS_MEMORY_ROUNDS * (delay.rtt_s + delay.interval_s), packet_s / self.target_loss
         )
         part: float = min(2 * sample.span_s / memory_s, 1)
         self._lasting_loss += (self.answered_loss() - self._lasting_loss) * part
         self.is_shallow = self.is_lossy or self._lasting_loss > self.target_loss / 4
 
     def _judge_delay(self, sample: Sample, delay: DelayModel, packet_s: float) -> None:
-        params = self.params
-        limit_s: float = params.congested_of_base * delay.base_rtt_s
-        limit_s = max(limit_s, params.shortest_sample_s / 2)
+        limit_s: float = CONGESTED_OF_BASE * delay.base_rtt_s
+        limit_s = max(limit_s, HOST_NOISE_S / 2)
         self.is_congested = self.queue_s > limit_s
-        bursts_s: float = params.shortest_sample_s + params.target_packets * packet_s
+        bursts_s: float = HOST_NOISE_S + TARGET_PACKETS * packet_s
         self.is_jittery = self.forced is not Verdict.CONGESTION and (
-            sample.jitter_s > params.jittery_of_base * delay.base_rtt_s + bursts_s
+            sample.jitter_s > JITTERY_OF_BASE * delay.base_rtt_s + bursts_s
         )
-        is_fresh: bool = sample.is_fed or sample.follows_pause
-        rise_s: float = inf if is_fresh else sample.span_s / params.loss_rounds
+        is_fresh: bool = not sample.is_app_limited or sample.follows_pause
+        rise_s: float = inf if is_fresh else sample.span_s * MOST_UNSEEN_RISE
         # The lowest delays favour the queue's own low points.
         unseen_s: float = min(delay.error_s, max(self.queue_s, 0)) / 4
         self.standing_s = min(self.queue_s + unseen_s, self.standing_s + rise_s)
         # A lone burst's delays only rise, so the packets that overtake are its one sign of jitter.
-        is_overtaken: bool = sample.reordering > 0 and not sample.is_fed
+        is_overtaken: bool = sample.reordering > 0 and sample.is_app_limited
         self._kind = (self.is_jittery or is_overtaken) + 2 * (self.standing_s > limit_s)
         # The queue is known to within the level's error, and moves on during an interval.
         distance: float = abs(self.standing_s - limit_s) / (delay.error_s + delay.interval_s / 2)

@@ -6,13 +6,17 @@ from math import inf
 import cython
 
 from warpproxy.congestion.model.sampler import Sample
-from warpproxy.congestion.params import BACKOFF, INITIAL_PACKETS, Params
+from warpproxy.congestion.params import FLOOD_OF_MAX_LOSS
+
+#: From this round of heavy loss on, each cuts the rate to that part. A round has so many packets.
+HEAVY_ROUNDS = 3
+CUT = 0.7
+LEAST_PACKETS = 20
 
 
 @cython.cclass
 @dataclass(eq=False)
 class Guard:
-    params: Params
     most_rate: float = inf
     _began_s: float = 0
     _delivered_bytes: float = 0
@@ -21,17 +25,16 @@ class Guard:
 
     def update(self, sample: Sample, round_s: float, rate: float) -> None:
         """`rate` is what the mode would send."""
-        params = self.params
         self._delivered_bytes += sample.delivered_bytes
         self._lost_bytes += sample.lost_bytes
         sent_bytes = self._delivered_bytes + self._lost_bytes
         span_s = sample.now_s - self._began_s
-        if span_s < round_s or sent_bytes < 2 * INITIAL_PACKETS * sample.segment_bytes:
+        if span_s < round_s or sent_bytes < LEAST_PACKETS * sample.segment_bytes:
             return
-        is_heavy = self._lost_bytes > params.guard_of_max_loss * sample.max_loss * sent_bytes
+        is_heavy = self._lost_bytes > FLOOD_OF_MAX_LOSS * sample.max_loss * sent_bytes
         self._heavy_rounds = self._heavy_rounds + 1 if is_heavy else 0
-        if self._heavy_rounds > 2:
-            self.most_rate = BACKOFF * min(self.most_rate, rate)
+        if self._heavy_rounds >= HEAVY_ROUNDS:
+            self.most_rate = CUT * min(self.most_rate, rate)
         elif not is_heavy:
             self.most_rate = 2 * self.most_rate if self.most_rate < rate else inf
         # What was taken for lost and then arrived is owed to the next round.

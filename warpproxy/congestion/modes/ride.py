@@ -10,7 +10,15 @@ from dataclasses import dataclass
 from math import exp, inf
 
 from warpproxy.congestion.modes.mode import Mode
+from warpproxy.congestion.params import TOLERATED_LOSS
 from warpproxy.congestion.reasons import Reason
+
+#: The pace only keeps the window's bursts apart.
+RIDE_GAIN = 2
+#: Our own queue is the cushion, once the mean has caught up with a fade. That takes less than this.
+QUEUE_PATIENCE_S = 4
+#: The link's surges empty the queue, so it needs a drain only if they have not for this long.
+UNDRAINED_S = 10
 
 
 @dataclass(slots=True, eq=False)
@@ -24,37 +32,30 @@ class Ride(Mode):
 
     def on_sample(self) -> Reason | None:
         model = self.model
-        params, sample, delay, cushion = model.params, model.sample, model.delay, model.cushion
+        sample, delay, cushion = model.sample, model.delay, model.cushion
         if not cushion.is_deep:
             return Reason.STEADY
-        # The link's surges empty the queue, so it seldom needs a drain.
-        if sample.delay_s < delay.base_s + model.verdict.empty_s:
+        if sample.delay_s < delay.base.level_s + model.verdict.empty_s:
             self._empty_at_s = sample.now_s
         queue_s = cushion.size_s + model.verdict.contract_s
-        # Our own queue is the cushion, once the mean has caught up with a fade.
         if delay.queue_s < queue_s:
             self._held_at_s = sample.now_s
-        if sample.now_s - self._held_at_s > params.jitter_memory_s + delay.lag_s:
+        if sample.now_s - self._held_at_s > QUEUE_PATIENCE_S + delay.lag_s:
             return Reason.QUEUE_STAYS
-        if model.is_drain_due and sample.now_s - self._empty_at_s > params.memory_s / 4:
+        if model.is_drain_due and sample.now_s - self._empty_at_s > UNDRAINED_S:
             return Reason.SCHEDULED
-        # Jitter that is longer than any cushion would hold the window up.
-        queue_s += max(sample.jitter_s - params.most_cushion_s, 0)
         rate = max(cushion.mean_rate, model.capacity.rate)
-        window_bytes = rate * delay.base_rtt_s + cushion.mean_rate * queue_s
-        window_bytes = self._fit_buffer(window_bytes)
-        # A policer has no queue that would let the window lead.
-        self.rate = rate * (1 + (model.verdict.headroom if model.verdict.is_shallow else 1))
+        window_bytes = self._fit_buffer(rate * delay.base_rtt_s + cushion.mean_rate * queue_s)
+        self.rate = RIDE_GAIN * rate
         self.flight_s = window_bytes / self.rate - sample.offset_s
         return None
 
     def _fit_buffer(self, wanted_bytes: float) -> float:
         """A ceiling in bytes, as buffers are, which steers the loss to what we tolerate."""
         model = self.model
-        sample, loss = model.sample, model.loss
+        sample = model.sample
         window_bytes = min(wanted_bytes, self._most_bytes)
-        allowed_bytes = (model.params.tolerated_loss + loss.background) * sample.delivered_bytes
-        # An outage's losses count here: a smaller window would have waited in the buffer.
+        allowed_bytes = (TOLERATED_LOSS + model.loss.background) * sample.delivered_bytes
         change = (allowed_bytes - sample.lost_bytes) / max(window_bytes, sample.segment_bytes)
         if change < 0 and model.verdict.is_lossy:
             self._most_bytes = window_bytes

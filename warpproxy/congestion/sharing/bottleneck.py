@@ -4,6 +4,7 @@ from math import inf
 
 import cython
 
+from warpproxy.congestion.model.base import Base
 from warpproxy.congestion.model.capacity import CapacityModel
 from warpproxy.congestion.model.cushion import CushionModel
 from warpproxy.congestion.model.delay import DelayModel
@@ -11,23 +12,24 @@ from warpproxy.congestion.model.estimates import Estimates
 from warpproxy.congestion.model.loss import LossModel
 from warpproxy.congestion.model.sampler import Sample, Sampler
 from warpproxy.congestion.model.verdict import Judge
-from warpproxy.congestion.modes.compete import Compete
+from warpproxy.congestion.modes.compete import PACE_GAIN, Compete
 from warpproxy.congestion.modes.cruise import Cruise
 from warpproxy.congestion.modes.drain import Drain
 from warpproxy.congestion.modes.guard import Guard
 from warpproxy.congestion.modes.local import Local
 from warpproxy.congestion.modes.mode import Mode
 from warpproxy.congestion.modes.observe import Observe
-from warpproxy.congestion.modes.probe import Probe
 from warpproxy.congestion.modes.ride import Ride
 from warpproxy.congestion.modes.startup import Startup
-from warpproxy.congestion.params import INITIAL_PACKETS, Params
+from warpproxy.congestion.params import BEYOND_JITTERS, SHORTEST_SAMPLE_S
 from warpproxy.congestion.reasons import Reason
 from warpproxy.congestion.sharing.allocator import Allocator
 from warpproxy.congestion.status import Verdict
 
 # A slow flow's ACK waits for a second packet, but no longer than this.
 _DELAYED_ACK_S = 0.05
+# With no packets there would be no samples to recover by.
+_LEAST_PACKETS_PER_S = 10
 
 
 @cython.cclass
@@ -39,8 +41,6 @@ class Bottleneck:
     competed_at_s: float
     full_at_s: float
     rejoin_at_s: float
-    #: Where paths that were split from this one last went.
-    offshoot: int
     sampler: Sampler
     model: Estimates
     guard: Guard
@@ -56,25 +56,22 @@ class Bottleneck:
         bottleneck_id: int,
         interface: int,
         now_s: float,
-        params: Params,
         reason: Reason,
         forced: Verdict | None,
+        base: Base,
     ) -> None:
         self.id, self.interface, self.began_s = bottleneck_id, interface, now_s
         self.path_ids = set()
         self.competed_at_s = self.full_at_s = self.rejoin_at_s = -inf
-        self.offshoot = 0
-        self.sampler = Sampler(params, Sample(now_s=now_s - params.shortest_sample_s))
-        self.allocator = Allocator()
-        self.guard = Guard(params)
+        self.sampler = Sampler(Sample(now_s=now_s - SHORTEST_SAMPLE_S))
+        self.allocator, self.guard = Allocator(), Guard()
         self.model = model = Estimates(
-            params,
             self.sampler.sample,
-            DelayModel(params),
-            LossModel(params),
-            CapacityModel(params, 0),
-            CushionModel(params),
-            Judge(params, forced),
+            DelayModel(base),
+            LossModel(),
+            CapacityModel(),
+            CushionModel(),
+            Judge(forced),
         )
         self._modes = {}
         if reason is Reason.OBSERVED_CLEAR:
@@ -86,11 +83,11 @@ class Bottleneck:
         """Close a sample if it is time, and renew the orders. True if it was."""
         model, allocator = self.model, self.allocator
         delay = model.delay
-        # Reports come a little early as often as late.
-        due_s = delay.interval_s * (1 - 1 / model.params.samples_per_round)
         report_s = max(delay.interval_s, least_report_s)
         hungry_flows = 0 if allocator.held_rate and self._has_room() else allocator.hungry_flows
-        if not self.sampler.close(now_s, due_s, report_s, hungry_flows, self.rate or inf):
+        if not self.sampler.close(
+            now_s, delay.interval_s, report_s, hungry_flows, self.rate or inf
+        ):
             return False
         sample = self.sampler.sample
         model.update(
@@ -98,10 +95,8 @@ class Bottleneck:
             wall_offset_s,
             max(self.mode.rate, self.rate, sample.segment_bytes),
             self.rate * (self.flight_s + sample.offset_s),
-            isinstance(self.mode, Cruise | Ride | Observe),
+            self.mode.intent(),
         )
-        if not sample.is_fed or isinstance(self.mode, Observe | Local):
-            delay.watch(sample)
         # The new mode gives its orders at once. Modes that disagree cannot go round in a circle.
         for _ in range(2):
             if not (reason := self.mode.on_sample()):
@@ -109,13 +104,12 @@ class Bottleneck:
             self.enter(reason)
             model.is_drain_due = False
         self.guard.update(sample, delay.lag_s, self.mode.rate)
-        # With no packets there would be no samples to recover by.
-        least_rate = max(allocator.hungry_flows, INITIAL_PACKETS) * sample.segment_bytes
+        least_rate = max(allocator.hungry_flows, _LEAST_PACKETS_PER_S) * sample.segment_bytes
         self.rate = max(min(self.mode.rate, self.guard.most_rate), least_rate)
         self.flight_s = self.mode.flight_s
         allocator.update(sample.span_s, delay.round_s)
         allocator.divide(self.rate)
-        if model.verdict.is_full and sample.is_fed and self.is_settled():
+        if model.verdict.is_full and not sample.is_app_limited and self.is_settled():
             self.full_at_s = now_s
         if self.reason is Reason.RIVAL:
             self.competed_at_s = now_s
@@ -123,17 +117,17 @@ class Bottleneck:
 
     def _has_room(self) -> bool:
         """Held flows say nothing of the capacity, unless the link cannot carry even that much."""
-        params, sample, verdict = self.model.params, self.model.sample, self.model.verdict
+        sample, verdict = self.model.sample, self.model.verdict
         pair_s = 2 * self.allocator.hungry_flows * sample.segment_bytes / self.allocator.held_rate
-        noise_s = params.beyond_jitters * sample.peak_jitter_s + min(pair_s, _DELAYED_ACK_S)
+        noise_s = BEYOND_JITTERS * sample.peak_jitter_s + min(pair_s, _DELAYED_ACK_S)
         is_queued = verdict.is_congested and verdict.queue_s > noise_s
         # A packet that was overtaken passes for lost at first.
-        is_lossy = verdict.is_lossy and verdict.excess_loss > sample.reordering * params.max_loss
+        is_lossy = verdict.is_lossy and verdict.excess_loss > sample.reordering * sample.max_loss
         return not (is_queued or is_lossy)
 
     def usable_rate(self) -> float:
         """Beside a rival the window sets the rate, and the pace is well above it."""
-        return self.rate / (self.model.params.growth if self.reason is Reason.RIVAL else 1)
+        return self.rate / (PACE_GAIN if self.reason is Reason.RIVAL else 1)
 
     def is_settled(self) -> bool:
         """Startup shakes each path differently, which is no sign that they are apart."""
@@ -151,7 +145,6 @@ class Bottleneck:
 _MODES: dict[str, type[Mode]] = {
     "startup": Startup,
     "cruise": Cruise,
-    "probe": Probe,
     "drain": Drain,
     "compete": Compete,
     "ride": Ride,

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import cython
 
-from warpproxy.congestion.params import Params
+#: Losses by which a member must miss a fourfold band around its group's: chance seldom does.
+APART_LOSSES = 16
 
 
 @cython.cclass
 @dataclass(eq=False)
 class Divergence:
-    params: Params
     #: Its delay above the group's, smoothed.
     excess_s: float = 0
     #: How far that excess moves from one look to the next: jitter does so, and a queue does not.
@@ -27,7 +27,7 @@ class Divergence:
         self.excess_s += (excess_s - self.excess_s) / 4
         self.wobble_s += (abs(excess_s - self._last_excess_s) - self.wobble_s) / 8
         self._last_excess_s = excess_s
-        if min(self.excess_s, excess_s) > allowed_s:
+        if min(self.excess_s, excess_s) > allowed_s or max(self.excess_s, excess_s) < -allowed_s:
             self._apart_s += min(span_s, round_s / 2)
         else:
             self._apart_s = 0
@@ -38,6 +38,6 @@ class Divergence:
         self._lost_packets += lost_packets
         self._expected_losses += expected_losses
         lost, expected = self._lost_packets, self._expected_losses
-        if expected > 2 * self.params.apart_losses:
+        if expected > 2 * APART_LOSSES:
             self._lost_packets, self._expected_losses = lost / 2, expected / 2
-        return max(lost - 4 * expected, expected - 4 * max(lost, 0)) > self.params.apart_losses
+        return max(lost - 4 * expected, expected - 4 * max(lost, 0)) > APART_LOSSES

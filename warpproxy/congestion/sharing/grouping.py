@@ -7,16 +7,22 @@ changes. If not, a path gets a queue or losses of its own, and is split off agai
 
 from collections.abc import Mapping
 
-from warpproxy.congestion.params import INITIAL_PACKETS, Params
+from warpproxy.congestion.model.base import Base
+from warpproxy.congestion.params import DRAIN_EVERY_S
 from warpproxy.congestion.reasons import Reason
 from warpproxy.congestion.sharing.bottleneck import Bottleneck
 from warpproxy.congestion.sharing.path import Path
 from warpproxy.congestion.slots import Slots
 from warpproxy.congestion.status import Verdict
 
+#: A new path joins another's startup that has lasted no longer than this.
+TOGETHER_S = 2
+#: A path that is split off starts with at least so many packets a second.
+LEAST_SPLIT_PACKETS = 10
+
 
 def _usual_queue_s(bottleneck: Bottleneck) -> float:
-    return bottleneck.model.delay.usual_level_s - bottleneck.model.delay.base_s
+    return bottleneck.model.delay.usual_level_s - bottleneck.model.delay.base.level_s
 
 
 def _look_alike(lower: Bottleneck, higher: Bottleneck) -> bool:
@@ -30,9 +36,9 @@ def _look_alike(lower: Bottleneck, higher: Bottleneck) -> bool:
 
 
 class Grouping:
-    def __init__(self, params: Params, forced: Verdict | None, *, steers: bool) -> None:
+    def __init__(self, forced: Verdict | None, *, steers: bool) -> None:
         self.bottlenecks: Slots[Bottleneck] = Slots()
-        self._params, self._forced, self._steers = params, forced, steers
+        self._forced, self._steers = forced, steers
         #: For each interface: its busiest shared bottleneck, and its newest.
         self._uplinks: dict[int, Bottleneck] = {}
         self._newest: dict[int, Bottleneck] = {}
@@ -46,24 +52,19 @@ class Grouping:
         if (uplink := self._uplinks.get(interface)) and uplink.path_ids:
             return uplink
         newest = self._newest.get(interface)
-        if not (newest and newest.path_ids and now_s - newest.began_s < self._params.fade_s):
+        is_open = newest and newest.path_ids and not newest.is_settled()
+        if not (newest and is_open and now_s - newest.began_s < TOGETHER_S):
             newest = self._newest[interface] = self._create(interface, now_s, Reason.NEW)
         return newest
 
     def split(self, path: Path, now_s: float) -> None:
-        """Paths that leave a bottleneck at about one time may well share another."""
-        parent = path.bottleneck
-        child = self.bottlenecks.get(parent.offshoot)
-        rate = max(path.rate, path.sample.segment_bytes * INITIAL_PACKETS)
-        if child is None or now_s - child.began_s > self._params.drain_every_s:
-            child = self._create(parent.interface, now_s, Reason.SPLIT)
-            child.model.delay.rebase(parent.model.delay.base_s, rerouted=True)
-            parent.offshoot = child.id
-        child.model.capacity.restore(child.model.capacity.rate + rate)
-        capacity = parent.model.capacity
-        capacity.restore(max(capacity.rate - rate, capacity.rate / 2))
+        parent, base_s = path.bottleneck, path.bottleneck.model.delay.base.level_s
+        child = self._create(parent.interface, now_s, Reason.SPLIT, Base(base_s, base_s))
+        rate = max(path.rate, path.sample.segment_bytes * LEAST_SPLIT_PACKETS)
+        child.model.capacity.transfer(rate)
+        parent.model.capacity.transfer(-rate)
         # A drain must set the bases right first. Then each failed trial makes the next one rarer.
-        child.rejoin_at_s = now_s + self._params.drain_every_s * 4**path.times_split
+        child.rejoin_at_s = now_s + DRAIN_EVERY_S * 4**path.times_split
         parent.rejoin_at_s = max(parent.rejoin_at_s, child.rejoin_at_s)
         path.times_split = min(path.times_split + 1, 4)
         self._move(path, child)
@@ -72,7 +73,9 @@ class Grouping:
         """Try the full bottlenecks of each interface as one. Gives the paths that moved."""
         full: dict[int, list[Bottleneck]] = {}
         for bottleneck in self.bottlenecks.values():
-            if now_s - bottleneck.full_at_s < bottleneck.model.delay.lag_s:
+            model = bottleneck.model
+            # A radio's queue comes and goes, so two of them would often look alike.
+            if now_s - bottleneck.full_at_s < model.delay.lag_s and not model.cushion.is_deep:
                 full.setdefault(bottleneck.interface, []).append(bottleneck)
         moved = []
         for interface, candidates in full.items() if self._steers else ():
@@ -96,9 +99,9 @@ class Grouping:
 
     def _merge(self, paths: list[Path], main: Bottleneck) -> list[Path]:
         other = paths[0].bottleneck.model
-        main.model.capacity.restore(main.model.capacity.rate + other.capacity.rate)
+        main.model.capacity.transfer(other.capacity.rate)
         for path in paths:
-            shift_s = other.delay.base_s - main.model.delay.base_s
+            shift_s = other.delay.base.level_s - main.model.delay.base.level_s
             path.route_s += shift_s
             path.sample.offset_s += shift_s
             path.sample.delay_s -= shift_s
@@ -116,8 +119,10 @@ class Grouping:
         if not bottleneck.path_ids:
             del self.bottlenecks[bottleneck.id]
 
-    def _create(self, interface: int, now_s: float, reason: Reason) -> Bottleneck:
+    def _create(
+        self, interface: int, now_s: float, reason: Reason, base: Base | None = None
+    ) -> Bottleneck:
         new_id = self.bottlenecks.free_id()
-        bottleneck = Bottleneck(new_id, interface, now_s, self._params, reason, self._forced)
+        bottleneck = Bottleneck(new_id, interface, now_s, reason, self._forced, base or Base())
         self.bottlenecks[new_id] = bottleneck
         return bottleneck

@@ -8,11 +8,24 @@ import cython
 
 from warpproxy.congestion.meter import Meter
 from warpproxy.congestion.model.jitter import JitterModel
-from warpproxy.congestion.model.sampler import Sample
-from warpproxy.congestion.params import INITIAL_PACKETS, STARTUP_GAIN, Params
+from warpproxy.congestion.model.sampler import DUE_OF_INTERVAL, Sample
+from warpproxy.congestion.params import (
+    INITIAL_PACKETS,
+    LEAST_RTT_S,
+    ROOM_JITTERS,
+    ROOM_OF_BASE,
+    STARTUP_GAIN,
+)
 from warpproxy.congestion.report import Report, ReportFlag
 from warpproxy.congestion.sharing.bottleneck import Bottleneck
 from warpproxy.congestion.sharing.divergence import Divergence
+
+#: A path counts as one that reorders for this long after it did.
+REORDERING_MEMORY_S = 4
+#: Fewer packets in flight than this are a trickle.
+TRICKLE_PACKETS = 2
+#: A cushion is for the link's fades, and excuses no more than this of a queue of the path's own.
+MOST_EXCUSED_TARGET_S = 0.01
 
 _REORDERED = int(ReportFlag.REORDERED)
 
@@ -20,7 +33,6 @@ _REORDERED = int(ReportFlag.REORDERED)
 @cython.cclass
 @dataclass(eq=False)
 class Path:
-    params: Params
     id: int
     peer: int
     bottleneck: Bottleneck
@@ -47,6 +59,8 @@ class Path:
     _lowest_s: float = inf
     _highest_s: float = 0
     _last_s: float = 0
+    _was_hungry: bool = False
+    _error_s: float = 0
     _delivered_bytes: float = 0
     _lost_packets: float = 0
     _reordered_at_s: float = -inf
@@ -59,7 +73,6 @@ class Path:
         segment_bytes: float = max(report.segment_bytes, 1)
         bottleneck.sampler.count(
             now_s,
-            report.sent_bytes,
             report.delivered_bytes,
             lost_packets * segment_bytes,
             report.duplicate_packets * segment_bytes,
@@ -80,14 +93,14 @@ class Path:
             self._highest_s = max(self._highest_s, report.rtt_max_us * 1e-6)
         elif not (self._last_s and self._delivered_bytes):
             return False
-        if span_s < delay.interval_s * (1 - 1 / self.params.samples_per_round):
+        if span_s < DUE_OF_INTERVAL * delay.interval_s:
             return False
         sample.segment_bytes = segment_bytes
         self._close(now_s, span_s)
         return True
 
     def _close(self, now_s: float, span_s: float) -> None:
-        params, bottleneck, sample, jitter = self.params, self.bottleneck, self.sample, self.jitter
+        bottleneck, sample, jitter = self.bottleneck, self.sample, self.jitter
         model = bottleneck.model
         is_shared: bool = len(bottleneck.path_ids) > 1
         # A lone packet's ACK may have been delayed, and the other paths have better samples.
@@ -96,8 +109,10 @@ class Path:
         if is_timed:
             self._measure_jitter(now_s, span_s)
         else:
-            self._guess_delay(span_s)
-        round_s: float = max(self._lowest_s, model.delay.round_s, params.shortest_sample_s)
+            # Only repairs came back, so the last delay stands.
+            self._delay_s = sample.delay_s + self.route_s
+            self._lowest_s = self._delay_s + self.return_s
+        round_s: float = max(self._lowest_s, model.delay.round_s, LEAST_RTT_S)
         sample.hungry_flows = self.hungry_flows
         kept: float = exp(-2 * span_s / round_s)
         self.rate = self.rate * kept + self._delivered_bytes / span_s * (1 - kept)
@@ -107,14 +122,11 @@ class Path:
         self.return_s += min(rise_s, rise_s * min(span_s / round_s, 1))
         weight: float = self._delivered_bytes * (is_timed and not is_lone) + 1
         if is_shared and model.delay.lag_s and is_timed:
-            weight *= self._compare(0 if is_lone else span_s, round_s)
+            weight *= self._compare(0 if is_lone else span_s)
         sample.now_s, sample.sent_at_s = now_s, now_s - self._last_s
         sample.delay_s, sample.offset_s = self._delay_s - self.route_s, self.route_s + self.return_s
-        # A light path has too few packets to show the jitter that a busy one does.
-        is_light: bool = is_shared and model.sample.hungry_flows > 0 and not self.hungry_flows
-        sample.jitter_s = model.sample.jitter_s if is_light else jitter.usual_s
-        sample.peak_jitter_s = model.sample.peak_jitter_s if is_light else jitter.peak_s
-        sample.reordering = now_s - self._reordered_at_s < params.jitter_memory_s
+        sample.jitter_s, sample.peak_jitter_s = jitter.usual_s, jitter.peak_s
+        sample.reordering = now_s - self._reordered_at_s < REORDERING_MEMORY_S
         sample.max_loss, sample.is_timed = self.max_loss, is_timed
         bottleneck.sampler.time(sample, weight)
         self._delay_s, self._lowest_s, self._highest_s = inf, inf, 0
@@ -124,34 +136,36 @@ class Path:
         sample = self.sample
         rate: float = max(self.rate, self.bottleneck.allocator.flow_rate * self.hungry_flows, 1)
         slack_s: float = now_s - self._last_s - sample.sent_at_s - self._delivered_bytes / rate
-        # A light sender's pauses drain no queue, since it built none.
-        if not sample.hungry_flows and span_s < self.params.fade_s:
+        # A pause drains only a queue that our own traffic has built, and a trickle builds none.
+        is_trickle: bool = self.rate * self._last_s < TRICKLE_PACKETS * sample.segment_bytes
+        if is_trickle and self.bottleneck.sampler.hungry_at_s < sample.sent_at_s:
             slack_s = 0
         self.jitter.update(span_s, max(slack_s, 0), self._lowest_s, self._highest_s, self._last_s)
 
-    def _guess_delay(self, span_s: float) -> None:
-        """No repair was timed. Real ones stall a flow, so its queue drains. Needless do not."""
-        delay, capacity = self.bottleneck.model.delay, self.bottleneck.model.capacity
-        load: float = min(self.bottleneck.rate / max(capacity.rate, 1), 1)
-        drained_s: float = span_s * (1 - self.sample.reordering * load)
-        base_s: float = delay.base_s + self.sample.offset_s if delay.lag_s else self._last_s
-        self._last_s = max(self._last_s - drained_s, min(base_s, self._last_s))
-        self._lowest_s = max(self._last_s, base_s)
-        self._delay_s = self._lowest_s - self.return_s
-        self.jitter.skip()
-
-    def _compare(self, span_s: float, round_s: float) -> float:
+    def _compare(self, span_s: float) -> float:
         """Set the path beside the others, and give its say in the common delay."""
         sample, model = self.sample, self.bottleneck.model
         delay, target_s = model.delay, model.verdict.target_queue_s
         if not sample.now_s:
-            self.route_s = self._delay_s - delay.base_s
-        # No delay lies below the base, except by jitter. So each drain corrects a late arrival.
-        self.route_s = min(self.route_s, self._delay_s - delay.base_s + self.jitter.usual_s / 2)
+            self.route_s = self._delay_s - delay.base.level_s
+        # No delay lies below the lowest, so each drain corrects a path that came during a queue.
+        self.route_s = min(self.route_s, self._delay_s - delay.base.lowest_s)
         if not self.bottleneck.is_settled():
             return 1
         excess_s: float = self._delay_s - self.route_s - model.sample.delay_s
-        allowed_s: float = 2 * target_s + self.jitter.usual_s + max(delay.queue_s, 0)
+        # A path that had nothing to send has no queue of its own, so a little is our error.
+        is_slight: bool = abs(excess_s) < delay.base_rtt_s
+        if is_slight and not (sample.hungry_flows and self._was_hungry):
+            self.divergence, self._error_s = Divergence(), excess_s
+        self._was_hungry = self.hungry_flows > 0
+        excess_s -= self._error_s
+        # Its own queue is left out, or a deep one would take seconds to count.
+        round_s: float = delay.round_s + max(self.route_s - model.sample.offset_s, 0)
+        allowed_s: float = (
+            2 * min(target_s, MOST_EXCUSED_TARGET_S)
+            + self.jitter.usual_s
+            + max(delay.queue_s, 0) / 2
+        )
         packets: float = self._delivered_bytes / sample.segment_bytes
         self.is_apart = self.divergence.has_own_queue(excess_s, span_s, allowed_s, round_s) or (
             not sample.reordering
@@ -174,7 +188,7 @@ class Path:
         self.bottleneck.path_ids.discard(self.id)
         self.bottleneck = bottleneck
         bottleneck.path_ids.add(self.id)
-        self.divergence, self.is_apart = Divergence(self.params), False
+        self.divergence, self.is_apart = Divergence(), False
         self.proven_rate = self.rate
         self.flow_cap()
 
@@ -184,13 +198,13 @@ class Path:
         A path that is new to a shared bottleneck may have a narrower one of its own. So it grows
         into its share, as fast as startup would.
         """
-        params, bottleneck = self.params, self.bottleneck
+        bottleneck = self.bottleneck
         flows: float = max(self.hungry_flows, 1)
         cap: float = self.max_rate / flows
         share: float = bottleneck.allocator.flow_rate
         hungry_flows = self.hungry_flows if cap >= share else 0
         if len(bottleneck.path_ids) > 1 and bottleneck.reason.mode != "startup":
-            rtt_s: float = max(self.sample.delay_s + self.sample.offset_s, params.shortest_sample_s)
+            rtt_s: float = max(self.sample.delay_s + self.sample.offset_s, LEAST_RTT_S)
             initial_rate: float = INITIAL_PACKETS * self.sample.segment_bytes / rtt_s
             cap = min(cap, STARTUP_GAIN * max(self.proven_rate / flows, initial_rate))
         self._claim(hungry_flows, self.hungry_flows if cap >= share else 0)
@@ -198,10 +212,10 @@ class Path:
 
     def extra_flight_s(self) -> float:
         """What its window must cover beyond the bottleneck's."""
-        params, common = self.params, self.bottleneck.model.sample
+        common = self.bottleneck.model.sample
         extra_s: float = self.sample.offset_s
-        extra_s += params.congested_of_base * (self.sample.offset_s - common.offset_s)
-        return extra_s + params.room_jitters * (self.jitter.peak_s - common.peak_jitter_s)
+        extra_s += ROOM_OF_BASE * (self.sample.offset_s - common.offset_s)
+        return extra_s + ROOM_JITTERS * (self.jitter.peak_s - common.peak_jitter_s)
 
     def _claim(self, hungry_flows: int, claimants: int) -> None:
         allocator = self.bottleneck.allocator

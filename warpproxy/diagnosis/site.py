@@ -87,7 +87,9 @@ class Link:
     @property
     def is_in_doubt(self) -> bool:
         """Data waits for it, but loss or jitter may be what holds the sender back."""
-        waiting = [each for each in self.paths if each.recent.backlogged_share > 0.5]
+        least_bps = max(each.recent.delivery_rate_bps for each in self.paths) / 3
+        carrying = (each for each in self.paths if each.recent.delivery_rate_bps >= least_bps)
+        waiting = [each for each in carrying if each.recent.backlogged_share > 0.5]
         # Jitter hides whether there is a queue.
         is_hidden = any(
             each.diagnosis is Diagnosis.JITTER
@@ -113,7 +115,9 @@ class Link:
 
     def delays(self, other: "Link") -> bool:
         queue_us = max(self.mean("excess_rtt_us") / 2, _LEAST_SHARED_QUEUE_US)
-        return self.is_full and not other.is_full and other.mean("excess_rtt_us") > queue_us
+        # Light senders that wait in its queue can seem to fill a small link of their own.
+        is_lesser = not other.is_full or other.delivery_rate_bps < self.delivery_rate_bps / 3
+        return self.is_full and is_lesser and other.mean("excess_rtt_us") > queue_us
 
     def mean(self, figure: str) -> float:
         """Of a field of the evidence, with each path weighted by its rate."""
@@ -179,7 +183,8 @@ def find_uplink(
         return Uplink(UplinkState.UNKNOWN, "There is not enough traffic to tell.")
     key = max(links, key=lambda key: (links[key].peers, links[key].is_full, -key))
     # Light paths that meet a full link's queue are behind it, although that is not proven yet.
-    key = next((other for other, link in links.items() if link.delays(links[key])), key)
+    ahead = (other for other, link in links.items() if link.delays(links[key]))
+    key = max(ahead, key=lambda other: links[other].delivery_rate_bps, default=key)
     behind = (link for other, link in links.items() if other == key or links[key].delays(link))
     widest = Link([entry for link in behind for entry in link.paths])
     if max(link.peers for link in links.values()) == 1 and len(links) > 1:

@@ -61,6 +61,7 @@ def _examine(config: "Config") -> Iterator["Finding"]:
     yield _ebpf(config)
     yield host.nftables(config)
     yield from host.limits()
+    yield host.clock()
     yield from network.shadowed_entries(config.capture)
 
     yield from running.bystanders()

@@ -1,5 +1,6 @@
 """Whether this machine and this process have what the proxy needs."""
 
+import ctypes
 import os
 import re
 import resource
@@ -18,6 +19,7 @@ _CAPABILITIES = {"NET_ADMIN": 12, "NET_RAW": 13, "SYS_ADMIN": 21, "PERFMON": 38,
 _ADVISED_BUFFER_BYTES = 32 << 20
 _ADVISED_DESCRIPTORS = 16384
 _SO_SNDBUFFORCE = 32
+_TIMEX_BYTES, _TIME_ERROR = 256, 5
 
 
 def sysctl(path: str) -> list[int]:
@@ -90,6 +92,21 @@ def nftables(config: Config) -> Finding:
             fix = "use nftables 1.0.6 or later, and for --forward a kernel with NFT_SOCKET"
         return Finding("nftables", status, detail, fix)
     return Finding("nftables", Status.OK, "the kernel takes our rules")
+
+
+def clock() -> Finding:
+    """Proxies that share a link drain its queue together, by their wall clocks."""
+    # A struct timex of zeros only reads.
+    state = ctypes.CDLL(None).adjtimex(ctypes.create_string_buffer(_TIMEX_BYTES))
+    if 0 <= state < _TIME_ERROR:
+        return Finding("clock", Status.OK, "it is synchronised")
+    return Finding(
+        "clock",
+        Status.WARN,
+        f"it {'cannot be asked whether it is' if state < 0 else 'is not'} synchronised, and "
+        "proxies that share a link queue more if their clocks differ",
+        "run chrony or systemd-timesyncd on the host, unless no other proxy shares its links",
+    )
 
 
 def _buffers() -> Finding:

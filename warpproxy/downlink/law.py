@@ -24,6 +24,8 @@ _OPEN_GAIN, _LEAST_OPEN_BYTES = 6, 256 << 10
 _RATE_ROUNDS = 4
 #: The link is full after so many rounds with a queue of so many targets, and less growth than this.
 _FULL_ROUNDS, _FULL_TARGETS, _GROWTH = 2, 1.5, 1.2
+#: And so much of that queue's excess times its duration. A paced sender's overshoot is far less.
+_FULL_BLOAT_S2 = 0.02
 #: A round is an RTT. Until the windows hold, that may be overstated, so so many targets bound it.
 _ROUND_TARGETS = 4
 #: A round is calm if it has next to no queue, or a short one and less than this part of the rate.
@@ -50,6 +52,7 @@ class Downlink:
         self._rates = deque([0.0] * _RATE_ROUNDS, _RATE_ROUNDS)
         self._queues_s = deque([0.0], _RATE_ROUNDS)
         self._calm_rounds = self._full_rounds = 0
+        self._bloat_s2 = 0.0
 
     @property
     def due_s(self) -> float:
@@ -78,7 +81,7 @@ class Downlink:
             each.end_round(span_s)
         self._rates.append(sum(each.rate for each in downloads))
         seen = self.seen = self._measure(now_s, span_s, downloads)
-        self._decide(seen)
+        self._decide(seen, span_s)
         most_s = inf if self.is_holding else _ROUND_TARGETS * self.target.queue_s
         self.round_s = max(seen.path_s + min(seen.queue_s, most_s), SHORTEST_ROUND_S)
         if downloads:
@@ -93,7 +96,7 @@ class Downlink:
         path_s = sum(each.path_s * each.mean_rate / rate for each in downloads)
         return Round(self._rates[-1], path_s, queue_s)
 
-    def _decide(self, seen: Round) -> None:
+    def _decide(self, seen: Round, span_s: float) -> None:
         target = self.target
         self._queues_s.append(seen.queue_s)
         is_unused = seen.rate < _UNUSED_RATIO * self._rate and not target.has_rival
@@ -107,11 +110,12 @@ class Downlink:
         if self.is_holding:
             self.is_holding = self._calm_rounds < _OPENING_ROUNDS
         else:
-            has_queue = seen.queue_s > _FULL_TARGETS * target.queue_s
-            is_full = has_queue and seen.rate < _GROWTH * self._rates[-2]
+            excess_s = seen.queue_s - _FULL_TARGETS * target.queue_s
+            is_full = excess_s > 0 and seen.rate < _GROWTH * self._rates[-2]
             self._full_rounds = self._full_rounds + 1 if is_full else 0
-            if self._full_rounds >= _FULL_ROUNDS:
-                self.is_holding, self._full_rounds = True, 0
+            self._bloat_s2 = self._bloat_s2 + excess_s * span_s if excess_s > 0 else 0
+            if self._full_rounds >= _FULL_ROUNDS and self._bloat_s2 >= _FULL_BLOAT_S2:
+                self.is_holding, self._full_rounds, self._bloat_s2 = True, 0, 0
                 target.start(seen)
         if not target.is_amid_trial:
             # Without a long queue, a low rate is the senders' or the windows', and not the link's.

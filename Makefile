@@ -87,7 +87,7 @@ test-fleet:
 	.venv/bin/pytest -rap tests/fleet/check_failover.py tests/fleet/check_scale_out.py \
 		tests/fleet/check_remote_site.py $(ARGS)
 
-# Measures what this build has not yet, in under 40 minutes, keeps the runs in FIGURES, and rewrites the tables and
+# Measures what this build has not yet, in about 55 minutes, keeps the runs in FIGURES, and rewrites the tables and
 # plots. TRACES holds the recordings. ARGS names sections, or --dry-run. `training` needs PyTorch in .venv.
 FIGURES ?= docs/figures
 figures:

@@ -34,7 +34,7 @@ def checkout(tmp_path, monkeypatch):
 @pytest.fixture
 def simulated(monkeypatch):
     choice = Choice(ROWS, contenders=["cubic,bbr,warp"], simulated=True)
-    monkeypatch.setattr(figures, "SECTIONS", {"recorded": figures.Section(choice, jobs=1)})
+    monkeypatch.setattr(figures, "SECTIONS", {"recorded": figures.Section(choice)})
     monkeypatch.setattr(figures, "isolate", lambda trials: None)
 
 

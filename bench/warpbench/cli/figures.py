@@ -20,8 +20,6 @@ from warpproxy.cli.program import printable
 @dataclass(frozen=True)
 class Section:
     choice: Choice
-    #: Runs at once. What is bound by the CPU runs alone.
-    jobs: int = 2
     keeps_series: bool = False
 
 
@@ -29,9 +27,9 @@ def _of(bundled: str, rows: str, duration_s: float | None = None) -> Choice:
     return Choice(bundled, rows.split(), ["cubic,bbr,warp"], duration_s=duration_s, gateway=True)
 
 
-_RECORDED = "starlink starlink-outages starlink-far-origin private-5g mmwave-uplink wifi-* lte-*"
-_STRESS = "reorder-loss clean cross-bursts beside-cubic down-reorder-cubic"
-_PACKETS = "wireguard gtp pair-wireguard pair-quic pair-voice"
+_RECORDED = "starlink private-5g mmwave-uplink wifi-* lte-*"
+_STRESS = "reorder-loss clean cross-bursts"
+_PACKETS = "pair-wireguard pair-quic"
 _RELAY = "bulk-1 bulk-1-captured round-trip connections connections-captured"
 # A draw that must never be used in tuning. Its links are the repeats, so each has one seed.
 _FRESH = Choice(contenders=["cubic,bbr,warp"], seeds=["1"], duration_s=10, random_seed=307)
@@ -39,14 +37,15 @@ _FRESH = Choice(contenders=["cubic,bbr,warp"], seeds=["1"], duration_s=10, rando
 SECTIONS = {
     "recorded": Section(_of("recorded", _RECORDED)),
     "workloads": Section(_of("messages", "bursts-clean bursts-shallow mix-jitter calls-loss")),
-    "training": Section(_of("training", "allreduce-clean allreduce-wander"), jobs=1),
+    "training": Section(_of("training", "allreduce-clean allreduce-wander")),
     "scorecard": Section(_of("scorecard", _STRESS, 12)),
-    "random": Section(replace(_FRESH, random_count=10)),
-    "crowds": Section(replace(_FRESH, crowd_count=5)),
+    "downloads": Section(Choice("downloads", ["calls-beside-cubic"])),
+    "random": Section(replace(_FRESH, random_count=6)),
+    "crowds": Section(replace(_FRESH, crowd_count=3)),
     "packets": Section(Choice("packets", _PACKETS.split(), duration_s=12)),
-    "relay": Section(Choice("relay", _RELAY.split()), jobs=1),
+    "relay": Section(Choice("relay", _RELAY.split())),
     # For scripts/plot_run.py.
-    "controller": Section(Choice(None, ["jitter-and-steps"], ["warp"], seeds=["1"]), 1, True),
+    "controller": Section(Choice(None, ["jitter-and-steps"], ["warp"], seeds=["1"]), True),
 }
 
 
@@ -96,7 +95,6 @@ def command(
                 trials,
                 results,
                 file,
-                jobs=section.jobs,
                 retries=1,
                 keeps_series=section.keeps_series,
             )
@@ -137,7 +135,7 @@ def _begin(choice: Choice, file: Path) -> tuple[Results, list[Trial]]:
 def _announce(work: dict[str, tuple[Results, list[Trial]]]) -> None:
     total_s = 0.0
     for name, (results, trials) in work.items():
-        total_s += (seconds := sum(trial.estimate_s for trial in trials) / SECTIONS[name].jobs)
+        total_s += (seconds := sum(trial.estimate_s for trial in trials))
         times = f"{seconds / 60:4.1f} min, done after {total_s / 60:4.1f} min"
         click.echo(f"{name:<11} {len(trials):3} runs, {times}. {' '.join(results.notes)}".rstrip())
 

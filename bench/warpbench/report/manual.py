@@ -18,7 +18,7 @@ from warpbench.results import Results, median_figure
 Sections = Mapping[str, Results]
 
 PLOT = "docs/images/headline.svg"
-TABLES = ("recorded", "workloads", "scorecard", "training", "packets", "relay")
+TABLES = ("recorded", "workloads", "scorecard", "training", "downloads", "packets", "relay")
 _DRAWN = ("random", "crowds")
 _HEADLINES = {
     "starlink": "Starlink, recorded",

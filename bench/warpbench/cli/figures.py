@@ -39,7 +39,7 @@ SECTIONS = {
     "workloads": Section(_of("messages", "bursts-clean bursts-shallow mix-jitter calls-loss")),
     "training": Section(_of("training", "allreduce-clean allreduce-wander")),
     "scorecard": Section(_of("scorecard", _STRESS, 12)),
-    "downloads": Section(Choice("downloads", ["calls-beside-cubic"])),
+    "downloads": Section(Choice("downloads", ["calls-beside-cubic"], ["cubic,warp"])),
     "random": Section(replace(_FRESH, random_count=6)),
     "crowds": Section(replace(_FRESH, crowd_count=3)),
     "packets": Section(Choice("packets", _PACKETS.split(), duration_s=12)),

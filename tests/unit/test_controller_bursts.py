@@ -106,4 +106,4 @@ def test_an_exchange_within_a_site_loses_no_more_than_reno():
     link = {"rate": 250, "rtt": 0.5, "buf": 10}
     goodput_mbps, dropped_pct = exchange(link, "warp", 1, duration_s=6)
     assert goodput_mbps > 180
-    assert dropped_pct < 0.5
+    assert dropped_pct < 0.1

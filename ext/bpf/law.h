@@ -36,7 +36,8 @@
 #define WARP_LEAST_PATIENCE_MS 12
 /* A needless timeout resends a whole flight, so only flights up to this size risk one. */
 #define WARP_SMALL_FLIGHT_PACKETS 32
-/* ACKs are habitually late when more than one in this many is. */
+/* A peer delays its ACKs if more than one in so many is this late. Its timer is 40 ms or more. */
+#define WARP_LATE_ACK_US 25000
 #define WARP_LATE_ONE_IN 64
 #define WARP_FULL_FLIGHT 255
 /* The unit in which waking flows are counted. */
@@ -280,16 +281,6 @@ WARP_INLINE void warp_await_timeout(struct warp_socket *socket)
 		socket->window_packets = warp_min(socket->window_packets, repairs_only);
 }
 
-WARP_INLINE u32 warp_wanted_patience_ms(u32 srtt_us)
-{
-	return warp_min(warp_max(srtt_us / 4000, WARP_LEAST_PATIENCE_MS), WARP_STOCK_PATIENCE_MS);
-}
-
-WARP_INLINE void warp_count_late_ack(struct warp_flow *flow)
-{
-	flow->lateness = warp_min(flow->lateness + WARP_LATE_ONE_IN, 255);
-}
-
 /* No later packet reveals the loss of a lone one, so it waits for the timeout, whose floor we lower.
  * That cannot be undone: a floor above Linux's present patience does not raise it, and hides the
  * RTT's variation from it. So we lower it only on a path that loses packets. Linux then takes ten
@@ -300,9 +291,10 @@ WARP_INLINE void warp_set_patience(struct warp_flow *flow, struct warp_socket *s
 	u32 least_ms = warp_min(socket->patience_us / 1000, WARP_STOCK_PATIENCE_MS);
 
 	flow->lateness -= flow->lateness > 0;
-	if (directive->loses_packets && flow->burst_packets <= WARP_SMALL_FLIGHT_PACKETS &&
+	if (directive->least_patience_us && flow->burst_packets <= WARP_SMALL_FLIGHT_PACKETS &&
 	    flow->lateness <= WARP_LATE_ONE_IN)
-		least_ms = warp_min(least_ms, warp_wanted_patience_ms(socket->srtt_us));
+		least_ms = warp_min(least_ms, warp_max(directive->least_patience_us / 1000,
+						       WARP_LEAST_PATIENCE_MS));
 	if (least_ms >= WARP_LEAST_PATIENCE_MS && least_ms != flow->least_patience_ms)
 		socket->least_patience_ms = flow->least_patience_ms = least_ms;
 }
@@ -432,8 +424,8 @@ WARP_INLINE void warp_on_rtt(struct warp_flow *flow, u32 now_us, u32 rtt_us, u32
 {
 	u32 forward_us = peer_stamp_ms ? (peer_stamp_ms * 1000 - (now_us - rtt_us)) | 1 : 0;
 
-	if (rtt_us > srtt_us + 1000 * warp_wanted_patience_ms(srtt_us))
-		warp_count_late_ack(flow);
+	if (rtt_us > srtt_us + WARP_LATE_ACK_US)
+		flow->lateness = warp_min(flow->lateness + WARP_LATE_ONE_IN, 255);
 	/* One ACK without a timestamp spoils the span, whose two minima are compared. */
 	if (!flow->rtt_samples || !forward_us ||
 	    (flow->forward_min_us && (s32)(forward_us - flow->forward_min_us) < 0))
@@ -529,8 +521,6 @@ WARP_INLINE void warp_write_report(struct warp_flow *flow, const struct warp_soc
 	report->delivered_bytes = flow->seen_delivered_bytes - before->delivered_bytes;
 	report->lost_packets = totals->lost_packets - before->lost_packets;
 	report->duplicate_packets = totals->duplicate_packets - before->duplicate_packets;
-	if (report->duplicate_packets)
-		warp_count_late_ack(flow);
 	report->marked_packets = totals->marked_packets - before->marked_packets;
 	report->retransmitted_packets = totals->retransmitted_packets - before->retransmitted_packets;
 	report->rtt_samples = flow->rtt_samples;

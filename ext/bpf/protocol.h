@@ -29,7 +29,7 @@ struct warp_directive {
 	u32 mode;
 	u32 hungry_flows;
 	u32 report_every_us;
-	u32 loses_packets;
+	u32 least_patience_us; /* for small flights, or 0 for Linux's own */
 	/* The kernel's own count of flows that woke before user space could hear of them, in
 	 * units of WARP_ONE_FLOW. */
 	u32 woken_flows;

@@ -44,8 +44,6 @@ MOST_REPORT_EVERY_S = 2.5
 REVIEW_EVERY_S = 0.25
 # A hungry flow that has not reported for this long has lost its peer, and must not keep its share.
 SILENT_AFTER_S = 2
-# From this loss ratio on, flows of small messages shorten their timeouts.
-QUICK_REPAIR_LOSS = 0.002
 # Flows that leave a path within this time join each other.
 SIBLINGS_WITHIN_S = 2
 # A multiple of every interval between drains, and small enough for a report's field.
@@ -378,7 +376,7 @@ class Engine:
             bottleneck.flight_s,
             allocator.hungry_flows,
             max(bottleneck.mode.report_s(), self._least_report_s),
-            bottleneck.model.loss.ratio > QUICK_REPAIR_LOSS,
+            bottleneck.least_patience_s(),
         )
         self._board.route(
             path.id, path.peer, bottleneck.id, flow_cap, path.max_rate < inf, path.extra_flight_s()

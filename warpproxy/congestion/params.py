@@ -20,6 +20,8 @@ SHORTEST_SAMPLE_S = 0.002
 HOST_NOISE_S = 0.002
 #: No rate is worked out from a shorter RTT, which may be a freak.
 LEAST_RTT_S = 0.002
+#: Linux sends a peer this near bursts of up to 64 KB at any pace.
+BURSTY_RTT_S = 0.004
 #: A delay this many peak jitters from the level is no jitter.
 BEYOND_JITTERS = 1.5
 #: The window's room for jitter, in peak jitters, since both directions can stall in turn.

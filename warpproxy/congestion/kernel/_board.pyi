@@ -18,7 +18,7 @@ class Board:
         flight_s: float,
         hungry_flows: int,
         report_every_s: float,
-        loses_packets: bool,
+        least_patience_s: float,
     ) -> None: ...
     def route(
         self,

@@ -14,7 +14,7 @@ import cython
 from warpproxy.congestion.model.delay import DelayModel
 from warpproxy.congestion.model.sampler import Sample
 from warpproxy.congestion.model.verdict import Judge
-from warpproxy.congestion.params import BEYOND_JITTERS, LEAST_RTT_S
+from warpproxy.congestion.params import BEYOND_JITTERS, BURSTY_RTT_S, LEAST_RTT_S, TOLERATED_LOSS
 
 #: The mean is over this many of the level's windows. Its noise goes straight into the queue, so it
 #: is quicker only when it is plainly too high, or while we search for more.
@@ -23,6 +23,12 @@ TOO_HIGH_WINDOWS = 1.5
 SEARCH_WINDOWS = 1.125
 #: Delivery this far above the estimate begins a new mean.
 JUMP = 1.25
+#: A near path's closed window is only a pipe, and would never grow without this credit.
+CLOSED_WINDOW_CREDIT = 1.25
+#: If no flow has waited for this long, the bursts are too brief to time. Heavy loss then cuts the
+#: estimate, to this part at most.
+BRIEF_AFTER_S = 1
+DEEPEST_CUT = 0.7
 #: How much of the jitter is taken out of delivery's timing. With all, the level's lag rings.
 DEJITTER = 0.7
 #: How long the best rate is remembered, and the part of it below which much room may be left.
@@ -44,6 +50,7 @@ class CapacityModel:
     _sent_bytes: float = 0
     _ordered_bytes: float = 0
     _level_s: float = 0
+    _hungry_at_s: float = 0
     _recent: deque[tuple[float, float, float]] = field(default_factory=deque)
 
     def update(
@@ -67,6 +74,11 @@ class CapacityModel:
         if jumped_rate > JUMP * self.rate and may_jump and not (delay.is_sure or verdict.is_lossy):
             self._age_s, self._seconds = newest_s, min(self._seconds, newest_s)
             self._restart(jumped_rate)
+        if sample.hungry_flows:
+            self._hungry_at_s = sample.now_s
+        is_brief: bool = sample.now_s - self._hungry_at_s > BRIEF_AFTER_S and not is_searching
+        if is_brief and sample.lost_bytes > 0 and verdict.excess_loss > TOLERATED_LOSS:
+            self._restart(self.rate * max(1 - 2 * verdict.excess_loss, DEEPEST_CUT))
         if sample.follows_gap or sample.is_app_limited or was_held_back:
             return
         kept: float = exp(-sample.span_s / (2 * delay.lag_s))
@@ -93,7 +105,9 @@ class CapacityModel:
             rate = max(rate, self.rate)
         elif not (delay.is_sure or is_searching) and self._sent_bytes > 0:
             # What we were free to send and did not is no fault of the link's.
-            rate = max(rate, min(rate * self._ordered_bytes / self._sent_bytes, self.rate))
+            is_closed: bool = verdict.headroom < 1 / 2 and delay.base_rtt_s < BURSTY_RTT_S
+            most_rate: float = max(self.rate, rate * CLOSED_WINDOW_CREDIT * is_closed)
+            rate = max(rate, min(rate * self._ordered_bytes / self._sent_bytes, most_rate))
         self.rate += (rate - self.rate) * (1 - kept)
         self.best_rate = max(self.rate, self.best_rate * exp(-sample.span_s / BEST_MEMORY_S))
 

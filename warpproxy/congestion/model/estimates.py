@@ -12,12 +12,16 @@ from warpproxy.congestion.model.delay import DelayModel
 from warpproxy.congestion.model.loss import LossModel
 from warpproxy.congestion.model.sampler import Sample
 from warpproxy.congestion.model.verdict import Judge
-from warpproxy.congestion.params import DRAIN_EVERY_S, HOST_NOISE_S, ROOM_JITTERS, ROOM_OF_BASE
+from warpproxy.congestion.params import (
+    BURSTY_RTT_S,
+    DRAIN_EVERY_S,
+    HOST_NOISE_S,
+    ROOM_JITTERS,
+    ROOM_OF_BASE,
+)
 
 #: Slow loops skip some drains, so that they are at least this many lags apart.
 DRAIN_EVERY_LAGS = 6
-#: Linux sends a peer this near bursts of up to 64 KB at any pace.
-BURSTY_RTT_S = 0.004
 #: Loss closes the window's room for jitter, but only this much of it.
 CLOSABLE_ROOM_S = 0.01
 

@@ -23,6 +23,8 @@ MOST_EXCESS = 0.4
 #: Lags with an empty queue before a probe, and those in which it doubles.
 ROOM_LAGS = 2
 DOUBLING_LAGS = 1.5
+#: Where loss has lately shown a small buffer, a probe begins at this part of its size.
+LOSSY_PROBE = 0.2
 #: Further lags after a drain, in which the queue returns, and after a probe that met one.
 REFILL_LAGS = 2
 REST_LAGS = 4
@@ -144,7 +146,8 @@ class Cruise(Mode):
 
     def _begin_probe(self, *, has_returned: bool) -> None:
         """It is just large enough to be seen. A leap queues a round trip's worth if it is wrong."""
-        delay, capacity = self.model.delay, self.model.capacity
-        visible_s = self.model.verdict.target_queue_s + delay.error_s / 2
+        delay, capacity, verdict = self.model.delay, self.model.capacity, self.model.verdict
+        visible_s = verdict.target_queue_s + delay.error_s / 2
         leap = min(capacity.best_rate / capacity.rate - 1, delay.base_rtt_s / delay.lag_s)
-        self._probe = max(min(visible_s / delay.lag_s, MOST_EXCESS), leap * has_returned)
+        least = min(visible_s / delay.lag_s, MOST_EXCESS) * max(verdict.headroom, LOSSY_PROBE)
+        self._probe = max(least, leap * has_returned)

@@ -123,7 +123,7 @@ class Drain(Mode):
             return finding
         has_grown = model.capacity.rate > RETRY_GROWTH * self._started_rate
         self._started_rate = model.capacity.rate
-        return finding if has_grown else Reason.NO_QUEUE
+        return finding if has_grown and sample.hungry_flows else Reason.NO_QUEUE
 
     def _test(self) -> Reason | None:
         sample, delay = self.model.sample, self.model.delay

@@ -19,6 +19,8 @@ RIDE_GAIN = 2
 QUEUE_PATIENCE_S = 4
 #: The link's surges empty the queue, so it needs a drain only if they have not for this long.
 UNDRAINED_S = 10
+#: Jitter beyond what a cushion covers would hold the window up.
+COVERED_JITTER_S = 0.04
 
 
 @dataclass(slots=True, eq=False)
@@ -44,6 +46,7 @@ class Ride(Mode):
             return Reason.QUEUE_STAYS
         if model.is_drain_due and sample.now_s - self._empty_at_s > UNDRAINED_S:
             return Reason.SCHEDULED
+        queue_s += max(sample.jitter_s - COVERED_JITTER_S, 0)
         rate = max(cushion.mean_rate, model.capacity.rate)
         window_bytes = self._fit_buffer(rate * delay.base_rtt_s + cushion.mean_rate * queue_s)
         self.rate = RIDE_GAIN * rate

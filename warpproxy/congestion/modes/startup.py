@@ -14,13 +14,14 @@ from warpproxy.congestion.params import (
     FLOOD_OF_MAX_LOSS,
     INITIAL_PACKETS,
     STARTUP_GAIN,
+    TOLERATED_LOSS,
 )
 from warpproxy.congestion.reasons import Reason
 
 #: Delivery that grows by less in a round has stopped growing.
 GROWTH = 1.25
 #: Rounds without growth that end the search. One with a queue or heavy loss counts twice, and one
-#: with too little to send takes half of one back. None is shorter than so many seconds.
+#: with too little to send not at all. None is shorter than so many seconds.
 FLAT_ROUNDS = 4
 LEAST_ROUND_S = 0.04
 #: More excess loss than this is a buffer that overflows.
@@ -63,7 +64,10 @@ class Startup(Mode):
         # A few packets cannot strain a link, whatever becomes of them.
         is_bulk = capacity.newest_rate * round_s > INITIAL_PACKETS * sample.segment_bytes
         is_strained = overflows or (verdict.is_congested and queue_s > delay.base_rtt_s / 2)
-        self._count_flat_rounds(flight_s, is_strained and (is_bulk or not sample.is_app_limited))
+        is_strained &= is_bulk or not sample.is_app_limited
+        # Short bursts that keep losing packets will not grow out of it.
+        is_lossy = sample.lost_bytes > 0 and verdict.excess_loss > TOLERATED_LOSS
+        self._count_flat_rounds(flight_s, is_strained or (is_lossy and sample.is_app_limited))
         # Growth against a buffer that overflows is taken from whoever backs off.
         is_flooding = overflows and delay.is_sure and is_bulk
         if self._flat_rounds >= FLAT_ROUNDS or self._has_lost_too_much(is_flooding=is_flooding):
@@ -102,6 +106,5 @@ class Startup(Mode):
             self._round_ends_s, self._was_strained = ends_s, False
         self._was_strained |= is_strained
         if sample.now_s >= self._round_ends_s:
-            step = 2 if self._was_strained else 1 if sample.hungry_flows else -1 / 2
-            self._flat_rounds = max(self._flat_rounds + step, 0)
+            self._flat_rounds += 2 if self._was_strained else bool(sample.hungry_flows)
             self._round_ends_s, self._was_strained = ends_s, False

@@ -30,6 +30,8 @@ from warpproxy.congestion.status import Verdict
 _DELAYED_ACK_S = 0.05
 # With no packets there would be no samples to recover by.
 _LEAST_PACKETS_PER_S = 10
+# Timeouts are shortened from this loss ratio on, once the path's stalls have had this long to show.
+_QUICK_REPAIR_LOSS, _QUICK_REPAIR_AFTER_S = 0.002, 1
 
 
 @cython.cclass
@@ -124,6 +126,13 @@ class Bottleneck:
         # A packet that was overtaken passes for lost at first.
         is_lossy = verdict.is_lossy and verdict.excess_loss > sample.reordering * sample.max_loss
         return not (is_queued or is_lossy)
+
+    def least_patience_s(self) -> float:
+        """How long beyond the RTT a small flight waits for its ACK. With 0, Linux decides."""
+        model, age_s = self.model, self.model.sample.now_s - self.began_s
+        if model.loss.ratio < _QUICK_REPAIR_LOSS or age_s < _QUICK_REPAIR_AFTER_S:
+            return 0
+        return max(BEYOND_JITTERS * model.sample.peak_jitter_s, model.delay.base_rtt_s / 4)
 
     def usable_rate(self) -> float:
         """Beside a rival the window sets the rate, and the pace is well above it."""

@@ -26,7 +26,7 @@ cdef extern from "bpf/protocol.h" nogil:
         uint32_t mode
         uint32_t hungry_flows
         uint32_t report_every_us
-        uint32_t loses_packets
+        uint32_t least_patience_us
 
     struct warp_path:
         u64 peer[2]

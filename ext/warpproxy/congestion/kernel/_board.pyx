@@ -66,7 +66,7 @@ cdef class Board:
 
     def direct(
         self, uint32_t bottleneck_id, bint is_local, double rate, double flow_rate,
-        double flight_s, uint32_t hungry_flows, double report_every_s, bint loses_packets,
+        double flight_s, uint32_t hungry_flows, double report_every_s, double least_patience_s,
     ):
         cdef warp_directive *directive = &self.shared.directives[bottleneck_id % WARP_SLOTS]
         directive.rate = <uint64_t>min(rate, MOST_RATE)
@@ -74,7 +74,7 @@ cdef class Board:
         directive.flight_us = to_us(flight_s)
         directive.hungry_flows = hungry_flows
         directive.report_every_us = to_us(report_every_s)
-        directive.loses_packets = loses_packets
+        directive.least_patience_us = to_us(least_patience_s)
         directive.mode = WARP_LOCAL if is_local else WARP_DIRECTED if flow_rate else WARP_UNDIRECTED
 
     def route(

@@ -15,7 +15,7 @@ _LEAST_LOSSES = 4
 #: Where a queue stands, even its lower RTTs meet some overflows.
 _LEAST_LOSSES_IN_QUEUE, _STANDING_QUEUE_US, _BURST_OF_BASE = 12, 1400.0, 0.35
 #: A smaller part of all the loss may be an overflow's, noticed only once the queue had gone.
-_CALM_PART = 0.25
+_CALM_PART = 1 / 3
 #: Of the link's own loss, at least this part remains when we send less.
 _REMAINING_PART = 0.7
 #: A queue or a jitter is notable above this much, and this part of the base RTT.

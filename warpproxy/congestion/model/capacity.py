@@ -12,7 +12,8 @@ from math import exp
 import cython
 
 from warpproxy.congestion.model.delay import DelayModel
-from warpproxy.congestion.model.sampler import Sample
+from warpproxy.congestion.model.jitter import LONGEST_STALL_S
+from warpproxy.congestion.model.sampler import GAP_REPORTS, Sample
 from warpproxy.congestion.model.verdict import Judge
 from warpproxy.congestion.params import BEYOND_JITTERS, BURSTY_RTT_S, LEAST_RTT_S, TOLERATED_LOSS
 
@@ -79,7 +80,9 @@ class CapacityModel:
         is_brief: bool = sample.now_s - self._hungry_at_s > BRIEF_AFTER_S and not is_searching
         if is_brief and sample.lost_bytes > 0 and verdict.excess_loss > TOLERATED_LOSS:
             self._restart(self.rate * max(1 - 2 * verdict.excess_loss, DEEPEST_CUT))
-        if sample.follows_gap or sample.is_app_limited or was_held_back:
+        # How long an outage lasts says nothing of the link that returns.
+        is_outage: bool = sample.span_s > LONGEST_STALL_S + GAP_REPORTS * sample.report_s
+        if is_outage or sample.follows_gap or sample.is_app_limited or was_held_back:
             return
         kept: float = exp(-sample.span_s / (2 * delay.lag_s))
         self._sent_bytes = self._sent_bytes * kept + sample.delivered_bytes + sample.lost_bytes

@@ -1,6 +1,7 @@
 """Do the other senders back off when they lose packets?
 
 A burst of losses meets every flow. If they are loss-based, the queue falls within a few rounds.
+Many of them back off at different times and keep it full, but then little is lost.
 """
 
 from dataclasses import dataclass
@@ -14,6 +15,9 @@ CUBIC_BETA = 0.7
 #: Rounds in which a back-off shows, and how long rivals that made none are taken to make none.
 ANSWER_ROUNDS = 3
 HEEDLESS_FOR_S = 10
+#: Rivals that ignore loss keep it above this, as a mean over so many rounds.
+HEEDLESS_LOSS = 0.01
+LOSS_ROUNDS = 8
 
 
 @dataclass(slots=True, eq=False)
@@ -23,6 +27,7 @@ class RivalModel:
     _burst_at_s: float = inf
     _full_queue_s: float = 0
     _was_unheeded: bool = False
+    _mean_loss: float = 0
     _heedless_at_s: float = -inf
 
     def on_burst(self, now_s: float) -> None:
@@ -32,7 +37,10 @@ class RivalModel:
         """We drained meanwhile, so a fall would prove nothing."""
         self._burst_at_s = inf
 
-    def update(self, sample: Sample, delay: DelayModel, is_losing: bool) -> None:
+    def update(self, sample: Sample, delay: DelayModel, loss: float, is_losing: bool) -> None:
+        self._mean_loss += (
+            (loss - self._mean_loss) * min(sample.span_s / delay.round_s, 1) / LOSS_ROUNDS
+        )
         # Half of what a back-off by all would take out.
         fall_s = (delay.base_rtt_s + self._full_queue_s) * (1 - CUBIC_BETA) / 2
         heeded_s = max(self._full_queue_s - fall_s, self._full_queue_s / 2)
@@ -42,7 +50,7 @@ class RivalModel:
             self._burst_at_s, self._was_unheeded = inf, False
         elif sample.now_s - self._burst_at_s > ANSWER_ROUNDS * delay.round_s:
             # Our own slow start can keep the queue full through one.
-            if self._was_unheeded:
+            if self._was_unheeded and self._mean_loss > HEEDLESS_LOSS:
                 self._heedless_at_s = sample.now_s
             self._burst_at_s, self._was_unheeded = inf, True
         self.is_heedless = sample.now_s - self._heedless_at_s < HEEDLESS_FOR_S

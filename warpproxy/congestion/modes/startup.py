@@ -74,7 +74,9 @@ class Startup(Mode):
             return Reason.FLAT
         initial_rate = INITIAL_PACKETS * sample.segment_bytes / round_s
         self.rate = STARTUP_GAIN * max(self._best_rate, initial_rate)
-        if overflows or (delay.is_sure and is_bulk and verdict.is_congested):
+        # A pause drains the queue, but the next burst would build it again.
+        was_strained = sample.is_app_limited and (self._was_strained or self._flat_rounds >= 2)
+        if overflows or was_strained or (delay.is_sure and is_bulk and verdict.is_congested):
             self.rate = WARY_GAIN * max(self._best_rate, sample.segment_bytes)
         # Twice the pipe doubles delivery, and bounds what the last round can lose. Jitter holds a
         # window up, so it calls for more until a queue shows.

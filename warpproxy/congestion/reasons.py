@@ -24,7 +24,6 @@ class Reason(IntEnum):
     LIFTED = 7, "cruise", "the delay that stayed is within the jitter"
     REROUTED = 8, "cruise", "the delay does not follow our rate, so it is no queue of ours"
     UNDECIDED = 9, "cruise", "some queue stayed, which may be another sender's"
-    OVERTAKEN = 10, "cruise", "the link changed during the drain"
     RIVAL = 15, "compete", "the queue stayed through two drains, so other traffic keeps it"
     NEAR = 16, "local", "the peer is within the site"
     SPLIT = 17, "cruise", "these paths have a queue or losses that the others do not"

@@ -25,8 +25,6 @@ ROOMY_BACKGROUND = 0.01
 MOST_ACQUITTED_AT_ONCE = 0.03
 #: Slow senders always have few packets, and in a crowd of them no more may pass for chance.
 MOST_CHANCE = 0.015
-#: Chance goes further where losses come in runs, whose mean length is at most this.
-LONGEST_RUN = 16
 #: A drain in which this part of the packets is resent in vain counts half.
 NEEDLESS_FOR_HALF_TRUST = 0.015
 #: Heavy loss alone can pass for reordering, but no overtaken packet is more jitters late.
@@ -53,7 +51,6 @@ class LossModel:
     _ratio: float = 0
     _duplicated: float = 0
     _marked: float = 0
-    _run: float = 1
     _calm_from_s: float = 0
     _calm_until_s: float = 0
     _calm_packets: float = 0
@@ -77,7 +74,7 @@ class LossModel:
             # It may yet be a policer behind the queue, so only a little is excused.
             self.background = min(max(self.background, ROOMY_BACKGROUND), sample.max_loss)
         # What drains have shown gets two standard errors, and what we only assume gets one.
-        chance = sqrt(self._run * (self.background + 3 * self.acquitted) / max(self._packets, 1))
+        chance = sqrt((self.background + 3 * self.acquitted) / max(self._packets, 1))
         # A packet that was only overtaken counts as lost until its duplicate is reported.
         doubt = min(chance, MOST_CHANCE) + self._duplicated / 2
         self.excess = max(self.ratio - self.background - doubt, 0) + MARK_WEIGHT * self._marked
@@ -129,8 +126,6 @@ class LossModel:
         self._duplicated += (sample.duplicate_bytes / sent_bytes - self._duplicated) * part
         self._packets += packets - self._packets * part
         self.ratio = max(self._ratio, 0)
-        if (lost := self.lost_bytes / sample.segment_bytes) > 0:
-            self._run += (min(lost, LONGEST_RUN) - self._run) / LONGEST_RUN
 
     def _measure_background(self, sample: Sample) -> None:
         kept: float = exp(-sample.span_s / BACKGROUND_MEMORY_S)
@@ -157,8 +152,8 @@ class LossModel:
         self._drain_packets += packets
         self._drain_lost_packets += max(lost, 0)
         # The link's own loss shows in every drain. More than this one allows was a crowd's.
-        most_lost = self._drain_lost_packets + self._run
-        most_ratio = (most_lost + 2 * sqrt(self._run * most_lost)) / max(self._drain_packets, 1)
+        most_lost = self._drain_lost_packets + 1
+        most_ratio = (most_lost + 2 * sqrt(most_lost)) / max(self._drain_packets, 1)
         self._calm_lost_packets = min(
             self._calm_lost_packets * kept + trust * lost,
             most_ratio * self._calm_packets,

@@ -62,11 +62,8 @@ class Drain(Mode):
 
     def on_sample(self) -> Reason | None:
         model, loss = self.model, self.model.loss
-        has_risen = model.delay.level_s > self._queue_s + model.flight_s()
         if self._step is _Step.EMPTY:
             self._empty()
-        elif has_risen and self._reason is not Reason.FLAT:  # That leaves no base to cruise by.
-            return Reason.OVERTAKEN
         elif reason := self._hold() if self._step is _Step.HOLD else self._test():
             return reason
         # Heavy loss must not be acquitted while any sender's error could still cause it.
@@ -82,16 +79,12 @@ class Drain(Mode):
 
     def _empty(self) -> None:
         model = self.model
-        sample, verdict, spare = model.sample, model.verdict, 1 - DRAIN_GAIN
-        newest_s = sample.delay_s - model.delay.base.level_s
+        sample, verdict = model.sample, model.verdict
         if sample.sent_at_s < self._step_began_s:
             # Startup's queue was still growing, and jitter hides some of it.
             unseen_s = sample.peak_jitter_s * (self._reason is Reason.FLAT and verdict.is_jittery)
             self._queue_s = max(self._queue_s, verdict.queue_s + unseen_s)
-        elif sample.is_timed and max(verdict.queue_s, newest_s) < verdict.empty_s:
-            # It went sooner than it could have drained: it was a stall of the link's.
-            self._queue_s = min(self._queue_s, (sample.sent_at_s - self._step_began_s) * spare)
-        if (sample.now_s - self._step_began_s) * spare >= self._queue_s:
+        if (sample.now_s - self._step_began_s) * (1 - DRAIN_GAIN) >= self._queue_s:
             self._begin(_Step.HOLD)
 
     def _hold(self) -> Reason | None:

@@ -21,7 +21,7 @@ from warpproxy.congestion.modes.mode import Mode
 from warpproxy.congestion.modes.observe import Observe
 from warpproxy.congestion.modes.ride import Ride
 from warpproxy.congestion.modes.startup import Startup
-from warpproxy.congestion.params import BEYOND_JITTERS, SHORTEST_SAMPLE_S
+from warpproxy.congestion.params import BEYOND_JITTERS, HOST_NOISE_S, SHORTEST_SAMPLE_S
 from warpproxy.congestion.reasons import Reason
 from warpproxy.congestion.sharing.allocator import Allocator
 from warpproxy.congestion.status import Verdict
@@ -132,7 +132,7 @@ class Bottleneck:
         model, age_s = self.model, self.model.sample.now_s - self.began_s
         if model.loss.ratio < _QUICK_REPAIR_LOSS or age_s < _QUICK_REPAIR_AFTER_S:
             return 0
-        return max(BEYOND_JITTERS * model.sample.peak_jitter_s, model.delay.base_rtt_s / 4)
+        return max(model.sample.peak_jitter_s + HOST_NOISE_S, model.delay.base_rtt_s / 4)
 
     def usable_rate(self) -> float:
         """Beside a rival the window sets the rate, and the pace is well above it."""

@@ -107,3 +107,11 @@ def test_an_exchange_within_a_site_loses_no_more_than_reno():
     goodput_mbps, dropped_pct = exchange(link, "warp", 1, duration_s=6)
     assert goodput_mbps > 180
     assert dropped_pct < 0.1
+
+
+def test_bursts_that_pause_in_start_up_are_no_slower_than_bbrs():
+    def mean_ms(algorithm, seed):
+        link, workload = {"jitter": 4, "loss": 0.1}, {"up": 1_000_000, "pause_ms": 300}
+        return play(link, algorithm, seed=seed, duration_s=12, **workload).figures.message_mean_ms
+
+    assert median(mean_ms("warp", seed) / mean_ms("bbr", seed) for seed in SEEDS) < 1.03

@@ -36,13 +36,13 @@ class Feed:
             now_s = self.sample.now_s + SPAN_S
             rtt_s = delay_s() if callable(delay_s) else delay_s
             usual = {
+                "span_s": SPAN_S,
                 "max_loss": 0.1,
                 "hungry_flows": 1,
             }
             usual["sent_span_s"] = now_s - rtt_s - self.sample.sent_at_s
             self.sample = sample = Sample(
                 now_s=now_s,
-                span_s=SPAN_S,
                 report_s=SPAN_S,
                 sent_at_s=now_s - rtt_s,
                 delay_s=rtt_s,
@@ -261,6 +261,11 @@ class TestCapacity:
         feed = (
             Feed().run(1).run(2, rate=RATE / 10, is_full=False, is_app_limited=True, hungry_flows=0)
         )
+        assert feed.capacity.rate == pytest.approx(RATE, rel=0.02)
+
+    def test_the_length_of_an_outage_does_not_lower_it(self):
+        feed = Feed().run(1)
+        feed.run(SPAN_S, span_s=2, rate=RATE / 100)
         assert feed.capacity.rate == pytest.approx(RATE, rel=0.02)
 
     def test_the_links_own_loss_takes_none_of_it_and_a_policers_does(self):

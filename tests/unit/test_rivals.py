@@ -1,7 +1,5 @@
 """Sharing a link with senders that are not ours, in the simulator and against known queues."""
 
-from statistics import median
-
 import pytest
 
 from support.simulator import play
@@ -13,30 +11,24 @@ from warpproxy.congestion.model.sampler import Sample
 RTT_S = FULL_S = 0.04
 
 
-def is_heedless_after(queues_after_bursts_s):
+def is_heedless_after(after_s, loss):
     rivals, now_s = RivalModel(), 100.0
     delay = DelayModel(Base(RTT_S), base_rtt_s=RTT_S, round_s=RTT_S + FULL_S)
-    for after_s in queues_after_bursts_s:
-        for step, delay.queue_s in enumerate([FULL_S] * 20 + [after_s] * 30):
-            now_s += 0.01
-            if step == 10:
-                rivals.on_burst(now_s)
-            sample = Sample(now_s=now_s, delay_s=RTT_S + delay.queue_s, is_timed=True)
-            rivals.update(sample, delay, is_losing=False)
+    for step, delay.queue_s in enumerate([FULL_S] * 100 + [after_s] * 30):
+        now_s += 0.01
+        if step == 90:
+            rivals.on_burst(now_s)
+        sample = Sample(now_s=now_s, span_s=0.01, delay_s=RTT_S + delay.queue_s, is_timed=True)
+        rivals.update(sample, delay, loss, is_losing=False)
     return rivals.is_heedless
 
 
 @pytest.mark.parametrize(
-    ("queues_s", "expected"),
-    [
-        ([0.036, 0.036], True),
-        ([0.036], False),
-        ([0.016, 0.016], False),
-        ([0.036, 0.016, 0.036], False),
-    ],
+    ("queue_s", "loss", "expected"),
+    [(0.036, 0.02, True), (0.036, 0.002, False), (0.016, 0.02, False)],
 )
-def test_rivals_are_heedless_when_two_bursts_running_leave_the_queue_full(queues_s, expected):
-    assert is_heedless_after(queues_s) is expected
+def test_rivals_are_heedless_if_the_queue_stays_full_and_loss_goes_on(queue_s, loss, expected):
+    assert is_heedless_after(queue_s, loss) is expected
 
 
 @pytest.mark.parametrize(
@@ -44,8 +36,9 @@ def test_rivals_are_heedless_when_two_bursts_running_leave_the_queue_full(queues
     [("cubic", 1, 0.3, 0.7), ("bbr", 1, 0.25, 0.65), ("cubic", 8, 0.05, 0.25)],
 )
 def test_we_neither_starve_nor_are_starved(rival, count, least, most):
-    runs = (play({}, seed=seed, rival=rival, rivals=count, duration_s=20) for seed in (1, 2, 3))
-    assert least < median(run.figures.share for run in runs) < most
+    for seed in range(1, 9):
+        share = play({}, seed=seed, rival=rival, rivals=count, duration_s=20).figures.share
+        assert least < share < most, seed
 
 
 @pytest.mark.parametrize("seed", [1, 2, 3])

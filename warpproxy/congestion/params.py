@@ -36,8 +36,6 @@ EMPTY_OF_TARGET = 0.35
 DEFAULT_MAX_LOSS = 0.1
 #: No link loses this many times `max_loss` of its own.
 FLOOD_OF_MAX_LOSS = 1.5
-#: Before the jitter has shown, so many packets that were only overtaken can pass for an overflow.
-FEW_LOSSES = 30
 #: What we accept where a queue cannot guide us, a little less than BBRv3 does.
 TOLERATED_LOSS = 0.015
 #: An ECN mark costs nothing to repair, and a step marker marks whole rounds.

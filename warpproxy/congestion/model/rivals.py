@@ -17,7 +17,7 @@ ANSWER_ROUNDS = 3
 HEEDLESS_FOR_S = 10
 #: Rivals that ignore loss keep it above this, as a mean over so many rounds.
 HEEDLESS_LOSS = 0.01
-LOSS_ROUNDS = 8
+HEEDLESS_ROUNDS = 8
 
 
 @dataclass(slots=True, eq=False)
@@ -26,7 +26,6 @@ class RivalModel:
     #: The burst whose effect is awaited, and the queue that overflowed.
     _burst_at_s: float = inf
     _full_queue_s: float = 0
-    _was_unheeded: bool = False
     _mean_loss: float = 0
     _heedless_at_s: float = -inf
 
@@ -38,19 +37,17 @@ class RivalModel:
         self._burst_at_s = inf
 
     def update(self, sample: Sample, delay: DelayModel, loss: float, is_losing: bool) -> None:
-        self._mean_loss += (
-            (loss - self._mean_loss) * min(sample.span_s / delay.round_s, 1) / LOSS_ROUNDS
-        )
+        rounds = min(sample.span_s / delay.round_s, 1)
+        self._mean_loss += (loss - self._mean_loss) * rounds / HEEDLESS_ROUNDS
         # Half of what a back-off by all would take out.
         fall_s = (delay.base_rtt_s + self._full_queue_s) * (1 - CUBIC_BETA) / 2
         heeded_s = max(self._full_queue_s - fall_s, self._full_queue_s / 2)
         if self._burst_at_s == inf:
             self._full_queue_s = max(self._full_queue_s * is_losing, delay.queue_s)
         elif sample.is_timed and sample.delay_s - delay.base.level_s < heeded_s:
-            self._burst_at_s, self._was_unheeded = inf, False
+            self._burst_at_s = inf
         elif sample.now_s - self._burst_at_s > ANSWER_ROUNDS * delay.round_s:
-            # Our own slow start can keep the queue full through one.
-            if self._was_unheeded and self._mean_loss > HEEDLESS_LOSS:
+            if self._mean_loss > HEEDLESS_LOSS:
                 self._heedless_at_s = sample.now_s
-            self._burst_at_s, self._was_unheeded = inf, True
+            self._burst_at_s = inf
         self.is_heedless = sample.now_s - self._heedless_at_s < HEEDLESS_FOR_S

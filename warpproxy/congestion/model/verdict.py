@@ -130,8 +130,7 @@ class Judge:
         self.is_shallow = self.is_lossy or self._lasting_loss > self.target_loss / 4
 
     def _judge_delay(self, sample: Sample, delay: DelayModel, packet_s: float) -> None:
-        limit_s: float = CONGESTED_OF_BASE * delay.base_rtt_s
-        limit_s = max(limit_s, HOST_NOISE_S / 2)
+        limit_s: float = max(CONGESTED_OF_BASE * delay.base_rtt_s, HOST_NOISE_S / 2)
         self.is_congested = self.queue_s > limit_s
         bursts_s: float = HOST_NOISE_S + TARGET_PACKETS * packet_s
         self.is_jittery = self.forced is not Verdict.CONGESTION and (

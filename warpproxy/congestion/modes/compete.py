@@ -83,9 +83,8 @@ class Compete(Mode):
         rounds = min(sample.span_s / delay.round_s, 1)
         self._mean_loss += (model.loss.excess - self._mean_loss) * rounds / LOSS_ROUNDS
         self._answer_losses(flows)
-        self._rivals.update(
-            sample, delay, model.loss.ratio - model.loss.acquitted, self._lost_at_s < inf
-        )
+        overflow = model.loss.ratio - model.loss.acquitted
+        self._rivals.update(sample, delay, overflow, self._lost_at_s < inf)
         room = max(TOLERATED_LOSS - self._mean_loss, -MOST_SHRINK)
         may_reclaim = self.rate < PACE_GAIN * RECLAIMED_OF_BEST * model.capacity.best_rate
         if room < 0 or self._rivals.is_heedless:

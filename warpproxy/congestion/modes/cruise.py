@@ -136,11 +136,8 @@ class Cruise(Mode):
         else:
             # Half the target queue counts neither way.
             room_lags = self._room_lags + (1 - 2 * verdict.queue_s / verdict.target_queue_s) * lags
-            self._room_lags = (
-                min(self._room_lags, 0)
-                if verdict.is_shallow
-                else max(room_lags, min(self._room_lags, 0))
-            )
+            rest_lags = min(self._room_lags, 0)
+            self._room_lags = rest_lags if verdict.is_shallow else max(room_lags, rest_lags)
             if self._room_lags > ROOM_LAGS:
                 self._begin_probe(has_returned=False)
 

@@ -11,7 +11,7 @@ from math import inf, sqrt
 
 from warpproxy.congestion.model.estimates import Intent
 from warpproxy.congestion.modes.mode import Mode
-from warpproxy.congestion.params import DRAIN_GAIN, FEW_LOSSES
+from warpproxy.congestion.params import DRAIN_GAIN
 from warpproxy.congestion.reasons import Reason
 
 #: While the empty path is measured: clear of the capacity's error, and cheap. Loss lowers it.
@@ -54,8 +54,7 @@ class Drain(Mode):
         verdict, is_first = model.verdict, reason is Reason.FLAT
         self._loss_before = 0 if is_first else model.loss.ratio
         self._level_before_s = model.delay.level_s if is_first else model.delay.usual_level_s
-        has_lost = model.loss.claimed_bytes > FEW_LOSSES * model.sample.segment_bytes
-        if (verdict.is_lossy and has_lost) or (verdict.is_fading and not is_first):
+        if verdict.is_lossy or (verdict.is_fading and not is_first):
             self._level_before_s = inf
         self.model.loss.begin_drain()
         self._begin(_Step.EMPTY)
@@ -78,12 +77,9 @@ class Drain(Mode):
         self._queue_s *= step is not _Step.EMPTY
 
     def _empty(self) -> None:
-        model = self.model
-        sample, verdict = model.sample, model.verdict
+        sample = self.model.sample
         if sample.sent_at_s < self._step_began_s:
-            # Startup's queue was still growing, and jitter hides some of it.
-            unseen_s = sample.peak_jitter_s * (self._reason is Reason.FLAT and verdict.is_jittery)
-            self._queue_s = max(self._queue_s, verdict.queue_s + unseen_s)
+            self._queue_s = max(self._queue_s, self.model.verdict.queue_s)
         if (sample.now_s - self._step_began_s) * (1 - DRAIN_GAIN) >= self._queue_s:
             self._begin(_Step.HOLD)
 
@@ -133,15 +129,8 @@ class Drain(Mode):
         return None
 
     def _suggests_rival(self) -> bool:
-        model = self.model
-        verdict, capacity = model.verdict, model.capacity
-        if model.cushion.is_deep and self._reason is not Reason.QUEUE_STAYS:
-            return False
+        verdict, capacity = self.model.verdict, self.model.capacity
         # The queue that we would keep at the rate that we had before we gave way.
-        kept_s = verdict.target_queue_s * sqrt(
-            capacity.rate / max(capacity.best_rate, capacity.rate)
-        )
-        # A thin flow has few packets to find the lowest delays with, so jitter lifts its level.
-        lift_s = model.sample.reordering * model.sample.peak_jitter_s
-        is_deep = self._queue_s > max(RIVAL_CONTRACTS * kept_s, lift_s)
+        part = capacity.rate / max(capacity.best_rate, capacity.rate)
+        is_deep = self._queue_s > RIVAL_CONTRACTS * verdict.target_queue_s * sqrt(part)
         return is_deep and (capacity.is_far_below_best() or verdict.is_congested)

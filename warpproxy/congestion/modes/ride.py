@@ -3,7 +3,7 @@
     window = capacity x base RTT + mean delivery x cushion
 
 No estimate is quick enough for such a link, but its ACKs are: they stop us in a fade, and the
-cushion is there to be sent when the fade ends.
+cushion is there to be sent when the fade ends. Surges empty the queue, so no drain is scheduled.
 """
 
 from dataclasses import dataclass
@@ -17,35 +17,28 @@ from warpproxy.congestion.reasons import Reason
 RIDE_GAIN = 2
 #: Our own queue is the cushion, once the mean has caught up with a fade. That takes less than this.
 QUEUE_PATIENCE_S = 4
-#: The link's surges empty the queue, so it needs a drain only if they have not for this long.
-UNDRAINED_S = 10
 #: Jitter beyond what a cushion covers would hold the window up.
 COVERED_JITTER_S = 0.04
 
 
 @dataclass(slots=True, eq=False)
 class Ride(Mode):
-    _empty_at_s: float = 0
     _held_at_s: float = 0
     _most_bytes: float = inf
 
     def enter(self, reason: Reason) -> None:
-        self._empty_at_s = self._held_at_s = self.model.sample.now_s
+        self._held_at_s = self.model.sample.now_s
 
     def on_sample(self) -> Reason | None:
         model = self.model
         sample, delay, cushion = model.sample, model.delay, model.cushion
         if not cushion.is_deep:
             return Reason.STEADY
-        if sample.delay_s < delay.base.level_s + model.verdict.empty_s:
-            self._empty_at_s = sample.now_s
         queue_s = cushion.size_s + model.verdict.contract_s
         if delay.queue_s < queue_s:
             self._held_at_s = sample.now_s
         if sample.now_s - self._held_at_s > QUEUE_PATIENCE_S + delay.lag_s:
             return Reason.QUEUE_STAYS
-        if model.is_drain_due and sample.now_s - self._empty_at_s > UNDRAINED_S:
-            return Reason.SCHEDULED
         queue_s += max(sample.jitter_s - COVERED_JITTER_S, 0)
         rate = max(cushion.mean_rate, model.capacity.rate)
         window_bytes = self._fit_buffer(rate * delay.base_rtt_s + cushion.mean_rate * queue_s)

@@ -10,7 +10,6 @@ from warpproxy.congestion.model.estimates import Intent
 from warpproxy.congestion.modes.mode import Mode
 from warpproxy.congestion.params import (
     BEYOND_JITTERS,
-    FEW_LOSSES,
     FLOOD_OF_MAX_LOSS,
     INITIAL_PACKETS,
     STARTUP_GAIN,
@@ -26,6 +25,8 @@ FLAT_ROUNDS = 4
 LEAST_ROUND_S = 0.04
 #: More excess loss than this is a buffer that overflows.
 OVERFLOW_LOSS = 0.05
+#: Before the jitter has shown, so many packets that were only overtaken can pass for an overflow.
+FEW_LOSSES = 30
 #: The gain at a sure queue or at heavy loss, either of which may still be the link's own.
 WARY_GAIN = 1.25
 #: Jitter may not have shown yet, so the window covers this much in any case.
@@ -75,8 +76,8 @@ class Startup(Mode):
         initial_rate = INITIAL_PACKETS * sample.segment_bytes / round_s
         self.rate = STARTUP_GAIN * max(self._best_rate, initial_rate)
         # A pause drains the queue, but the next burst would build it again.
-        was_strained = sample.is_app_limited and (self._was_strained or self._flat_rounds >= 2)
-        if overflows or was_strained or (delay.is_sure and is_bulk and verdict.is_congested):
+        is_wary = sample.is_app_limited and (self._was_strained or self._flat_rounds >= 2)
+        if overflows or is_wary or (delay.is_sure and is_bulk and verdict.is_congested):
             self.rate = WARY_GAIN * max(self._best_rate, sample.segment_bytes)
         # Twice the pipe doubles delivery, and bounds what the last round can lose. Jitter holds a
         # window up, so it calls for more until a queue shows.

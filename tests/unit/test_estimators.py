@@ -32,6 +32,7 @@ class Feed:
 
     def run(self, duration_s, *, rate=RATE, delay_s=RTT_S, loss=0.0, is_full=True, **fields):
         """`delay_s` may be a function that draws one."""
+        ordered_rate = fields.pop("ordered_rate", None)
         for _ in range(round(duration_s / SPAN_S)):
             now_s = self.sample.now_s + SPAN_S
             rtt_s = delay_s() if callable(delay_s) else delay_s
@@ -57,7 +58,8 @@ class Feed:
             self.cushion.update(sample, self.delay, True)
             background = min(self.loss.ratio, self.loss.background)
             verdict = Judge(is_full=is_full, target_queue_s=inf)
-            self.capacity.update(sample, self.delay, verdict, rate, background, False, False)
+            ordered = ordered_rate or rate
+            self.capacity.update(sample, self.delay, verdict, ordered, background, False, False)
         return self
 
     def drain(self, duration_s, **fields):
@@ -262,6 +264,13 @@ class TestCapacity:
             Feed().run(1).run(2, rate=RATE / 10, is_full=False, is_app_limited=True, hungry_flows=0)
         )
         assert feed.capacity.rate == pytest.approx(RATE, rel=0.02)
+
+    def test_a_lone_senders_brief_pauses_do_not_lower_it(self):
+        feed = Feed().run(1)
+        for _ in range(20):
+            feed.run(4 * SPAN_S).run(SPAN_S, hungry_flows=0)
+            feed.run(2 * SPAN_S, rate=RATE / 10, ordered_rate=RATE)
+        assert feed.capacity.rate == pytest.approx(RATE, rel=0.05)
 
     def test_the_length_of_an_outage_does_not_lower_it(self):
         feed = Feed().run(1)

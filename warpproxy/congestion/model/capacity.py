@@ -15,7 +15,7 @@ from warpproxy.congestion.model.delay import DelayModel
 from warpproxy.congestion.model.jitter import LONGEST_STALL_S
 from warpproxy.congestion.model.sampler import GAP_REPORTS, Sample
 from warpproxy.congestion.model.verdict import Judge
-from warpproxy.congestion.params import BEYOND_JITTERS, BURSTY_RTT_S, LEAST_RTT_S, TOLERATED_LOSS
+from warpproxy.congestion.params import BEYOND_JITTERS, LEAST_RTT_S, TOLERATED_LOSS
 
 #: The mean is over this many of the level's windows. Its noise goes straight into the queue, so it
 #: is quicker only when it is plainly too high, or while we search for more.
@@ -24,8 +24,6 @@ TOO_HIGH_WINDOWS = 1.5
 SEARCH_WINDOWS = 1.125
 #: Delivery this far above the estimate begins a new mean.
 JUMP = 1.25
-#: A near path's closed window is only a pipe, and would never grow without this credit.
-CLOSED_WINDOW_CREDIT = 1.25
 #: If no flow has waited for this long, the bursts are too brief to time. Heavy loss then cuts the
 #: estimate, to this part at most.
 BRIEF_AFTER_S = 1
@@ -52,6 +50,8 @@ class CapacityModel:
     _ordered_bytes: float = 0
     _level_s: float = 0
     _hungry_at_s: float = 0
+    _sated_at_s: float = 0
+    _shared_at_s: float = 0
     _recent: deque[tuple[float, float, float]] = field(default_factory=deque)
 
     def update(
@@ -75,14 +75,16 @@ class CapacityModel:
         if jumped_rate > JUMP * self.rate and may_jump and not (delay.is_sure or verdict.is_lossy):
             self._age_s, self._seconds = newest_s, min(self._seconds, newest_s)
             self._restart(jumped_rate)
-        if sample.hungry_flows:
-            self._hungry_at_s = sample.now_s
+        self._hungry_at_s = sample.now_s if sample.hungry_flows else self._hungry_at_s
+        self._sated_at_s = self._sated_at_s if sample.hungry_flows else sample.now_s
+        self._shared_at_s = sample.now_s if sample.hungry_flows > 1 else self._shared_at_s
         is_brief: bool = sample.now_s - self._hungry_at_s > BRIEF_AFTER_S and not is_searching
         if is_brief and sample.lost_bytes > 0 and verdict.excess_loss > TOLERATED_LOSS:
             self._restart(self.rate * max(1 - 2 * verdict.excess_loss, DEEPEST_CUT))
         # How long an outage lasts says nothing of the link that returns.
         is_outage: bool = sample.span_s > LONGEST_STALL_S + GAP_REPORTS * sample.report_s
-        if is_outage or sample.follows_gap or sample.is_app_limited or was_held_back:
+        paused = self._spans_pause(sample, ordered_rate) and not (delay.is_sure or verdict.is_lossy)
+        if is_outage or paused or sample.follows_gap or sample.is_app_limited or was_held_back:
             return
         kept: float = exp(-sample.span_s / (2 * delay.lag_s))
         self._sent_bytes = self._sent_bytes * kept + sample.delivered_bytes + sample.lost_bytes
@@ -108,9 +110,7 @@ class CapacityModel:
             rate = max(rate, self.rate)
         elif not (delay.is_sure or is_searching) and self._sent_bytes > 0:
             # What we were free to send and did not is no fault of the link's.
-            is_closed: bool = verdict.headroom < 1 / 2 and delay.base_rtt_s < BURSTY_RTT_S
-            most_rate: float = max(self.rate, rate * CLOSED_WINDOW_CREDIT * is_closed)
-            rate = max(rate, min(rate * self._ordered_bytes / self._sent_bytes, most_rate))
+            rate = max(rate, min(rate * self._ordered_bytes / self._sent_bytes, self.rate))
         self.rate += (rate - self.rate) * (1 - kept)
         self.best_rate = max(self.rate, self.best_rate * exp(-sample.span_s / BEST_MEMORY_S))
 
@@ -120,6 +120,13 @@ class CapacityModel:
     def transfer(self, rate: float) -> None:
         """Paths that carry this much have joined the bottleneck, or left it if it is negative."""
         self._restart(max(self.rate + rate, self.rate / 2))
+
+    def _spans_pause(self, sample: Sample, ordered_rate: float) -> bool:
+        """A lone sender ran out of data too briefly for a gap. Several blur each other's times."""
+        has_run_out: bool = self._sated_at_s > sample.sent_at_s - sample.sent_span_s
+        is_alone: bool = sample.now_s - self._shared_at_s > BRIEF_AFTER_S
+        due_bytes: float = min(self.rate, ordered_rate) * (sample.sent_span_s - sample.jitter_s)
+        return has_run_out and is_alone and sample.delivered_bytes < due_bytes / 2
 
     def _restart(self, rate: float) -> None:
         self.rate, self._seconds = max(rate, 1), max(self._seconds, 0)

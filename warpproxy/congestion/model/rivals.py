@@ -32,10 +32,6 @@ class RivalModel:
     def on_burst(self, now_s: float) -> None:
         self._burst_at_s = min(self._burst_at_s, now_s)
 
-    def interrupt(self) -> None:
-        """We drained meanwhile, so a fall would prove nothing."""
-        self._burst_at_s = inf
-
     def update(self, sample: Sample, delay: DelayModel, loss: float, is_losing: bool) -> None:
         rounds = min(sample.span_s / delay.round_s, 1)
         self._mean_loss += (loss - self._mean_loss) * rounds / HEEDLESS_ROUNDS

@@ -76,7 +76,7 @@ class Judge:
         elif self.forced is Verdict.CONGESTION:
             self.queue_s = sample.delay_s + sample.jitter_s - delay.base.lowest_s
         packet_s: float = sample.segment_bytes / rate
-        self._set_targets(sample, delay, rate, cushion_s)
+        self._set_targets(sample, delay, packet_s, cushion_s)
         self._judge_loss(sample, delay, packet_s)
         self._judge_delay(sample, delay, packet_s)
         self.is_full = self.queue_s > self.empty_s or self.is_lossy or self.is_shallow
@@ -92,10 +92,9 @@ class Judge:
         self._lasting_loss, self.headroom = 0, 1
 
     def _set_targets(
-        self, sample: Sample, delay: DelayModel, rate: float, cushion_s: float
+        self, sample: Sample, delay: DelayModel, packet_s: float, cushion_s: float
     ) -> None:
-        packet_s: float = sample.segment_bytes / rate
-        slowness: float = sqrt(REFERENCE_RATE / rate)
+        slowness: float = sqrt(REFERENCE_RATE * packet_s / sample.segment_bytes)
         self.contract_s = max(TARGET_QUEUE_S * slowness, TARGET_PACKETS * packet_s)
         cushion_s *= self.headroom
         visible_s: float = hypot(self.contract_s, VISIBLE_ERRORS * delay.error_s)

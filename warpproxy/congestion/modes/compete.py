@@ -68,7 +68,6 @@ class Compete(Mode):
         self._is_slow_start = True
         self._entered_s = self._queued_at_s = sample.now_s
         self._losses, self._lost_at_s = 0, inf
-        self._rivals.interrupt()
 
     def on_sample(self) -> Reason | None:
         model = self.model

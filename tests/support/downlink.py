@@ -155,6 +155,6 @@ def _steer(law, now_s, senders):
             base_s = law.base_rtt_s(each.handshake_s)
             each.download = Download(each.terms, each.host, SEGMENT_BYTES, base_s)
             each.reported = each.arrived
-        each.download.observe(now_s, each.arrived - each.reported, each.sample_s)
+        each.download.observe(now_s, each.arrived - each.reported, each.sample_s, has_paused=False)
         each.reported, each.sample_s = each.arrived, None
     law.steer(now_s, [each.download for each in busy])

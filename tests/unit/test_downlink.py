@@ -7,6 +7,8 @@ import pytest
 
 from support.downlink import Link, Sender, play
 from warpproxy.congestion.sharing.maxmin import Terms
+from warpproxy.downlink.download import Download
+from warpproxy.downlink.law import Downlink
 
 seeds = pytest.mark.parametrize("seed", range(4))
 
@@ -42,6 +44,17 @@ def test_jitter_is_not_taken_for_a_queue(seed):
     play(link, direct, 8, from_s=0, is_steered=False)
     play(link, senders, 8, from_s=0)
     assert total_mbps(senders) > 0.95 * total_mbps(direct)
+
+
+@pytest.mark.parametrize(("pauses", "is_holding"), [((True, True), False), ((True, False), True)])
+def test_the_windows_open_when_all_senders_pause(pauses, is_holding):
+    law, downloads = Downlink(0), [Download(Terms(), host, 1448, 0.03) for host in (0, 1)]
+    for paused in [(False, False)] * 8 + [pauses]:
+        was_holding, now_s = law.is_holding, law.due_s
+        for each, has_paused in zip(downloads, paused, strict=True):
+            each.observe(now_s, round(1e6 * law.round_s), 0.3, has_paused=has_paused)
+        law.steer(now_s, downloads)
+    assert (was_holding, law.is_holding) == (True, is_holding)
 
 
 @seeds

@@ -54,8 +54,8 @@ class Tables:
     def download_ends(self, key: int) -> tuple[bytes, bytes, tuple[int, int], int, int] | None:
         """The near and far address, the ports, the handshake's RTT in us, and the MSS."""
 
-    def download_counts(self, key: int) -> tuple[int, int, int] | None:
-        """Bytes and round trips, which wrap at 2^32, and the last RTT in us. None at its end."""
+    def download_counts(self, key: int) -> tuple[int, int, int, int] | None:
+        """Bytes, round trips and pauses, which wrap at 2^32, and the last RTT in us."""
 
     def set_window(self, key: int, window_bytes: float) -> None:
         """0 is no limit."""

@@ -35,9 +35,14 @@ class Download:
     rtt_s: float = 0
     timed_at_s: float = float("-inf")
     round_bytes: int = 0
+    #: Its sender ran out of data in this round.
+    has_paused: bool = False
 
-    def observe(self, now_s: float, arrived_bytes: int, rtt_s: float | None) -> None:
+    def observe(
+        self, now_s: float, arrived_bytes: int, rtt_s: float | None, *, has_paused: bool
+    ) -> None:
         self.round_bytes += arrived_bytes
+        self.has_paused = has_paused
         if rtt_s is not None:
             self.rtt_s = rtt_s
             self.timed_at_s = now_s

@@ -81,6 +81,9 @@ class Downlink:
             each.end_round(span_s)
         self._rates.append(sum(each.rate for each in downloads))
         seen = self.seen = self._measure(now_s, span_s, downloads)
+        # Senders that all pause empty the queue by themselves, and their rate is not the link's.
+        if all(each.has_paused or not each.rate for each in downloads):
+            self.is_holding, self._full_rounds, self._bloat_s2 = False, 0, 0
         self._decide(seen, span_s)
         most_s = inf if self.is_holding else _ROUND_TARGETS * self.target.queue_s
         self.round_s = max(seen.path_s + min(seen.queue_s, most_s), SHORTEST_ROUND_S)

@@ -40,6 +40,7 @@ class _Followed:
     ports: tuple[int, int]
     arrived_bytes: int
     round_trips: int
+    pauses: int
     busy_at_s: float
     group: str = REST
 
@@ -140,11 +141,11 @@ class DownloadControl(Component):
             self._tables.set_window(key, each.download.resting_bytes)
             del self._followed[key]
             return
-        arrived_bytes, round_trips, rtt_us = counts
+        arrived_bytes, round_trips, pauses, rtt_us = counts
         new_bytes = (arrived_bytes - each.arrived_bytes) % _WRAP
         rtt_s = rtt_us / 1e6 if round_trips != each.round_trips else None
-        each.download.observe(now_s, new_bytes, rtt_s)
-        each.arrived_bytes, each.round_trips = arrived_bytes, round_trips
+        each.download.observe(now_s, new_bytes, rtt_s, has_paused=pauses != each.pauses)
+        each.arrived_bytes, each.round_trips, each.pauses = arrived_bytes, round_trips, pauses
         self._group_bytes[each.group] += new_bytes
         if new_bytes >= each.download.segment_bytes / 2:
             each.busy_at_s = now_s
@@ -162,7 +163,7 @@ class DownloadControl(Component):
             return
         base_rtt_s = self._law.base_rtt_s(handshake_us / 1e6)
         download = Download(self._terms[REST], hash(near), segment_bytes, base_rtt_s)
-        each = _Followed(download, _address(near), _address(far), ports, *counts[:2], now_s)
+        each = _Followed(download, _address(near), _address(far), ports, *counts[:3], now_s)
         self._assign_group(each)
         self._followed[key] = each
 

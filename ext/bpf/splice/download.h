@@ -53,6 +53,7 @@ INLINE void note_download(const struct arrival *arrival, struct flow *flow, u32 
 	u32 end = packet->sequence + packet->payload_bytes, timed_us = download->timed_us;
 
 	if (ends_pause(arrival, flow, side, now_us)) {
+		download->pauses++;
 		download->timed_us = 0;
 	} else if (timed_us && answers_timed_ack(download, packet)) {
 		download->rtt_us = now_us - timed_us;

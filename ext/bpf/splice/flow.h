@@ -119,7 +119,7 @@ struct download {
 	/* The end of its newest data, and of the furthest window that it has been offered. */
 	u32 newest, edge;
 	/* The counts wrap. The RTT is the latest. */
-	u32 arrived_bytes, round_trips, rtt_us;
+	u32 arrived_bytes, round_trips, pauses, rtt_us;
 	u32 arrived_us, announced_ms, shown_tsval;
 	/* One ACK at a time is timed. The edge is the one before it. */
 	u32 timed_us, timed_edge, timed_tsval, is_timed_by_stamp;

@@ -155,7 +155,8 @@ cdef class Tables:
         cdef splice.flow *flow = self._carried(key)
         if flow == NULL:
             return None
-        return flow.download.arrived_bytes, flow.download.round_trips, flow.download.rtt_us
+        cdef splice.download *counts = &flow.download
+        return counts.arrived_bytes, counts.round_trips, counts.pauses, counts.rtt_us
 
     def set_window(self, uint64_t key, double window_bytes):
         cdef splice.flow *flow = self._carried(key)

@@ -45,6 +45,7 @@ cdef extern from "bpf/splice/flow.h" nogil:
         uint32_t window_bytes
         uint32_t arrived_bytes
         uint32_t round_trips
+        uint32_t pauses
         uint32_t rtt_us
 
     struct flow:

@@ -207,6 +207,23 @@ def test_urgent_data_stays_urgent(ends, before_bytes):
     assert read_to_end(reader) == (BULK[:before_bytes] + b"after", "end")
 
 
+def test_urgent_data_that_races_a_flows_first_read(own_namespace):
+    """Two threads hear of the first bytes, and the second must not trust what it heard."""
+    chance = random.Random(1)
+    with captured_wire("gateway") as wire:
+        for _ in range(1500):
+            sender, reader = wire.connect()
+            before = BULK[: chance.choice([3, 14_480, 30_000])]
+            sender.sendall(before)
+            until_s = time.perf_counter() + chance.uniform(0, 100e-6)
+            while time.perf_counter() < until_s:
+                pass
+            sender.send(b"!", socket.MSG_OOB)
+            send_and_end(sender, b"after")
+            assert read_to_end(reader) == (before + b"after", "end")
+            wire.reset_all()
+
+
 def test_no_nagle_delay(ends):
     """Write, write, read: with Nagle on the way, the second write waits 40 ms for an ACK."""
     asker, answerer = ends

@@ -159,7 +159,9 @@ cdef void handle_event(Worker *worker, uint64_t tag, uint32_t events) noexcept n
     cdef int side = tag & 1
     cdef Leg *leg = &flow.legs[side]
     if events & (EPOLLIN | EPOLLHUP):
-        leg.readable = leg.just_polled = True
+        leg.readable = True
+        # The joiner, or the other leg's event, may have read what this event describes.
+        leg.just_polled = leg.read_in_round != worker.round
     if events & EPOLLOUT:
         leg.writable = True
     if events & EPOLLRDHUP:

@@ -60,8 +60,8 @@ cdef class Joiner:
         cdef linux.pollfd[2] watched
         cdef int64_t scan_at_us = 0
         cdef int side
-        watched[0] = linux.pollfd(self._shared.packet_fd, linux.POLLIN)
-        watched[1] = linux.pollfd(self._stop_fd, linux.POLLIN)
+        watched[0] = linux.pollfd(self._shared.packet_fd, linux.POLLIN, 0)
+        watched[1] = linux.pollfd(self._stop_fd, linux.POLLIN, 0)
         with nogil:
             linux.prctl(linux.PR_SET_NAME, <unsigned long><char *>b"warp-join")
             # First bytes wait for this thread. It gets the priority only where that is allowed.

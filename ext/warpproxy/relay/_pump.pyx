@@ -78,7 +78,7 @@ cdef bint splice_in(Worker *worker, Leg *source) noexcept nogil:
         source.fd, NULL, source.pipe.write_fd, NULL, wanted, SPLICE_FLAGS
     )
     cdef int error = errno
-    source.just_polled = False
+    source.just_polled, source.read_in_round = False, worker.round
     if count > 0:
         note_read(source, count, SMALL_SPLICE_BYTES)
         source.held_bytes = count
@@ -99,13 +99,13 @@ cdef void copy_through(Worker *worker, Leg *source, Leg *sink) noexcept nogil:
     cdef ssize_t wanted = COPY_BUFFER_BYTES if source.bulk else SMALL_READ_BYTES
     wanted = min(wanted, <ssize_t>source.room_bytes)
     # A read stops short of an urgent byte, but one that starts on it would pass it as plain data.
-    cdef bint urgent = False
-    if source.urgent_waiting or not (source.just_polled or source.fin_waiting):
-        urgent = linux.sockatmark(source.fd) == 1
+    if not (source.just_polled or source.fin_waiting or look_again(source)):
+        return
+    cdef bint urgent = source.urgent_waiting and linux.sockatmark(source.fd) == 1
     if urgent:
         wanted = 1
     cdef ssize_t count = linux.recv(source.fd, worker.buffer, wanted, 0)
-    source.just_polled = False
+    source.just_polled, source.read_in_round = False, worker.round
     if count <= 0:
         note_empty_read(source, errno if count else 0)
         return
@@ -134,6 +134,16 @@ cdef void copy_through(Worker *worker, Leg *source, Leg *sink) noexcept nogil:
     source.copy_offset = 0
     source.held_bytes = count - sent
     source.held_is_urgent = urgent
+
+
+cdef bint look_again(Leg *source) noexcept nogil:
+    """Whether to read. An empty socket is not read: an urgent byte could arrive just before."""
+    cdef linux.pollfd watched = linux.pollfd(source.fd, linux.POLLIN | linux.POLLPRI, 0)
+    if linux.poll(&watched, 1, 0) < 0:
+        return False
+    source.urgent_waiting = watched.revents & linux.POLLPRI != 0
+    source.readable = source.broken or watched.revents & ~linux.POLLPRI != 0
+    return source.readable
 
 
 cdef inline void note_read(Leg *source, ssize_t count, ssize_t bulk_bytes) noexcept nogil:

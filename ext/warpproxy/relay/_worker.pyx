@@ -102,6 +102,7 @@ cdef void run_worker(Worker *worker) noexcept nogil:
     lock_worker(worker)
     while not worker.stopping:
         timeout_ms = run_timers(worker)
+        worker.round += 1
         unlock_worker(worker)
         if delay_us:
             linux.usleep(delay_us)

@@ -54,11 +54,12 @@ cdef extern from "<linux/sock_diag.h>" nogil:
 
 cdef extern from "<poll.h>" nogil:
     enum:
-        POLLIN, POLLOUT
+        POLLIN, POLLOUT, POLLPRI
 
     struct pollfd:
         int fd
         short events
+        short revents
 
     int poll(pollfd *watched, unsigned long count, int timeout_ms)
 

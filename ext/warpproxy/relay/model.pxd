@@ -106,6 +106,7 @@ cdef struct Leg:
     uint8_t readable
     uint8_t writable
     uint8_t just_polled     # no read since epoll last described it
+    uint32_t read_in_round
     uint8_t fin_waiting
     uint8_t urgent_waiting
     uint8_t bulk
@@ -196,6 +197,7 @@ cdef struct Worker:
     Settings settings
     bint stopping
     int epoll_fd
+    uint32_t round          # counts the calls of epoll_wait()
     int wake_fd
     int spare_fd
     int64_t now_us

@@ -213,6 +213,28 @@ def test_one_flows_repair_does_not_delay_another():
     assert link.added_ms(5002)[-1] < 4
 
 
+def test_the_backlog_of_a_repair_drains_on_a_host_that_wakes_late():
+    link, turn_ns = Link(), 4 * MS
+
+    def until_turn_ms(_):
+        return 20 + -link.now_ns % turn_ns / MS
+
+    def act_in_turns(act=link.far.act):
+        act()
+        link.far.due_ns += -link.far.due_ns % turn_ns
+
+    link.far.act = act_in_turns
+    link.near.fate = dropping(
+        lambda packet: int.from_bytes(payload_of(packet)[:4]) in (100, 2000), until_turn_ms
+    )
+    sent = link.stream(5000, 0.5)[1900:]
+    assert link.payloads_since(sent) == list(map(payload_of, sent))
+    arrived_ns = {packet: at for at, packet in link.far.arrivals}
+    added_ms = [(arrived_ns[each] - link.sent_ns[each]) / MS - 20 for each in sent[101:]]
+    assert 40 < max(added_ms) < 70
+    assert max(added_ms[-500:]) < 15
+
+
 def test_a_clean_link_is_not_held_until_a_packet_is_lost():
     link = Link()
     link.stream(500, size=1400)

@@ -139,6 +139,7 @@ cdef struct Inflow:
     Ring held
     int64_t released_ns
     int64_t released_since_ns
+    bint is_catching_up
 
 
 cdef class Repair:

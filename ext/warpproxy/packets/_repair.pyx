@@ -57,7 +57,6 @@ cdef enum:
     # the sender answer with a burst that the link's buffer cannot take.
     CATCH_UP_PERCENT = 92
     HARMLESS_BURST_PACKETS = 16
-    HARMLESS_BURST_US = 1000
     FIRST_PIECE = 1
     LAST_PIECE = 2
     WHOLE = 3
@@ -584,17 +583,22 @@ cdef class Repair:
     cdef void _release(self, int64_t now_ns, Inflow *flow, const Gap *blocker) noexcept nogil:
         cdef Held *held
         cdef int64_t out_ns, limit_ns, spacing_ns
+        # A late wake-up must not slow the pace, or a busy host's backlog would never drain.
+        cdef int64_t earliest_ns = 0 if flow.is_catching_up else now_ns
+        cdef bint is_blocked
+        flow.is_catching_up = False
         while ring_length(&flow.held):
             held, out_ns = held_at(flow, flow.held.first), now_ns
             limit_ns = held.since_ns + self._max_repair_ns
-            if flow.keeps_order and now_ns < limit_ns:
-                if blocker != NULL and is_before(blocker.number, held.number):
+            if flow.keeps_order:
+                is_blocked = blocker != NULL and is_before(blocker.number, held.number)
+                if is_blocked:
                     out_ns = limit_ns
                 elif ring_length(&flow.held) > HARMLESS_BURST_PACKETS:
                     spacing_ns = (held.since_ns - flow.released_since_ns) // 100 * CATCH_UP_PERCENT
-                    out_ns = flow.released_ns + max(spacing_ns, 0)
-                    out_ns = min(max(out_ns, now_ns - HARMLESS_BURST_US * NS_PER_US), limit_ns)
+                    out_ns = min(max(flow.released_ns + max(spacing_ns, 0), earliest_ns), limit_ns)
                 if not has_come(flow, now_ns, out_ns):
+                    flow.is_catching_up = not is_blocked
                     return
             flow.released_ns = out_ns
             flow.released_since_ns = max(flow.released_since_ns, held.since_ns)

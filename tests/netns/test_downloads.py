@@ -1,8 +1,10 @@
 import json
+import re
 import signal
 import socket
 import struct
 import threading
+import time
 
 import pytest
 
@@ -99,3 +101,36 @@ def test_a_download_is_held_by_a_window_that_never_shrinks(
             assert proxy.stop() == 0
             goes_on()
         assert traffic.problems == []
+
+
+@pytest.mark.slow
+def test_a_senders_pause_is_no_queue_even_while_we_send_to_it(own_namespace):
+    link, burst_bytes, pause_s = LinkSpec.parse({"rate": 100, "rtt": 40}), 100_000, 0.5
+    with (
+        Testbed(link, data_to_client=True) as bed,
+        ProxyProcess(bed.client, ["--sidecar"]) as proxy,
+        bed.server.socket() as listener,
+        bed.client.socket() as client,
+    ):
+        proxy.wait_ready()
+        bed.link.start()
+        listener.bind(("", PORT))
+        listener.listen()
+        client.connect((SERVER_ADDRESS, PORT))
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        queues_s, followed = [], []
+        with listener.accept()[0] as server:
+            for _ in range(6):
+                server.sendall(bytes(burst_bytes))
+                assert len(client.recv(burst_bytes, socket.MSG_WAITALL)) == burst_bytes
+                metrics = dict(
+                    re.findall(r"(?m)^warpproxy_downlink_(\w+) (.+)", proxy.get("/metrics")[1])
+                )
+                queues_s.append(float(metrics["queue_seconds"]))
+                followed.append(float(metrics["downloads"]))
+                # The next burst crosses these, so it never echoes our latest timestamp.
+                for _ in range(50):
+                    client.send(b"x")
+                    time.sleep(pause_s / 50)
+    assert followed[-1] == 1
+    assert max(queues_s) < pause_s / 2

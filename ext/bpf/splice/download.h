@@ -39,7 +39,7 @@ INLINE int ends_pause(const struct arrival *arrival, const struct flow *flow, u3
 
 	if (download->is_timed_by_stamp)
 		return (s32)(now_us - download->arrived_us) > rtt_us + SILENCE_US &&
-		       swap32(arrival->packet.tcp.tsecr) == download->shown_tsval;
+		       !is_before(swap32(arrival->packet.tcp.tsecr), download->answer_tsval);
 	if (rtt_us < (s32)download->rtt_us)
 		rtt_us = download->rtt_us;
 	return (s32)(now_us - arrival->settings->downloaded_us) > rtt_us + SILENCE_US;
@@ -112,6 +112,10 @@ INLINE void offer_window(const struct settings *settings, struct flow *flow, u32
 		__sync_lock_test_and_set(&download->timed_us, clock_us() | 1);
 	}
 	download->shown_tsval = tsval;
+	if (download->answered_bytes != download->arrived_bytes) {
+		download->answered_bytes = download->arrived_bytes;
+		download->answer_tsval = tsval;
+	}
 	if (is_before(download->edge, edge))
 		download->edge = edge;
 }

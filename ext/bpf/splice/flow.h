@@ -121,6 +121,8 @@ struct download {
 	/* The counts wrap. The RTT is the latest. */
 	u32 arrived_bytes, round_trips, pauses, rtt_us;
 	u32 arrived_us, announced_ms, shown_tsval;
+	/* Our last ACK of new data. Data of our own may have left since. */
+	u32 answered_bytes, answer_tsval;
 	/* One ACK at a time is timed. The edge is the one before it. */
 	u32 timed_us, timed_edge, timed_tsval, is_timed_by_stamp;
 };

@@ -1,5 +1,4 @@
 import json
-import re
 import signal
 import socket
 import struct
@@ -123,14 +122,12 @@ def test_a_senders_pause_is_no_queue_even_while_we_send_to_it(own_namespace):
             for _ in range(6):
                 server.sendall(bytes(burst_bytes))
                 assert len(client.recv(burst_bytes, socket.MSG_WAITALL)) == burst_bytes
-                metrics = dict(
-                    re.findall(r"(?m)^warpproxy_downlink_(\w+) (.+)", proxy.get("/metrics")[1])
-                )
-                queues_s.append(float(metrics["queue_seconds"]))
-                followed.append(float(metrics["downloads"]))
+                queues_s.append(proxy.metric("warpproxy_downlink_queue_seconds"))
+                followed.append(proxy.metric("warpproxy_downlink_downloads"))
                 # The next burst crosses these, so it never echoes our latest timestamp.
                 for _ in range(50):
                     client.send(b"x")
                     time.sleep(pause_s / 50)
+        assert "\nwarpproxy_downlink_queue_seconds " in proxy.get("/metrics")[1]
     assert followed[-1] == 1
     assert max(queues_s) < pause_s / 2

@@ -59,10 +59,13 @@ class Link(World):
         wanted = set(map(payload_of, sent))
         return [each for each in map(payload_of, self.far.delivered) if each in wanted]
 
-    def added_ms(self, port=5001):
+    def added_ms_by_arrival(self, port=5001):
         arrivals = ((at, each) for at, each in self.far.arrivals if ports_of(each)[1] == port)
         sent_ns = {payload_of(each): at for each, at in self.sent_ns.items()}
-        return sorted((at - sent_ns[payload_of(each)]) / MS - 20 for at, each in arrivals)
+        return [(at - sent_ns[payload_of(each)]) / MS - 20 for at, each in arrivals]
+
+    def added_ms(self, port=5001):
+        return sorted(self.added_ms_by_arrival(port))
 
     @property
     def totals(self):
@@ -229,8 +232,7 @@ def test_the_backlog_of_a_repair_drains_on_a_host_that_wakes_late():
     )
     sent = link.stream(5000, 0.5)[1900:]
     assert link.payloads_since(sent) == list(map(payload_of, sent))
-    arrived_ns = {packet: at for at, packet in link.far.arrivals}
-    added_ms = [(arrived_ns[each] - link.sent_ns[each]) / MS - 20 for each in sent[101:]]
+    added_ms = link.added_ms_by_arrival()[-len(sent) :][101:]
     assert 40 < max(added_ms) < 70
     assert max(added_ms[-500:]) < 15
 
